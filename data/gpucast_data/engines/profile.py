@@ -201,14 +201,17 @@ class EngineProfile(ABC):
             yield InputError("gpu", message, "unsupported")
 
     def split_flaws(self, setup: Setup, split: Parallelism) -> Flaws:
-        server, model, tp, ep = setup.server, setup.model, split.tp, split.ep
-        hosts, name = (server.ffn_gpus, "ffn_gpus") if server.ffn_gpus else (tp, "tp")
+        server, model, ep = setup.server, setup.model, split.ep
+        hosts, name = (
+            (server.ffn_gpus, "ffn_gpus") if server.ffn_gpus else (split.expert_hosts, hosts_name(split))
+        )
         if hosts % ep:
             yield InputError(
                 "ep", f"ep reuses the GPUs of {name}, so it must divide {name} ({hosts}), got {ep}."
             )
-        if server.ffn_gpus and split.pp > 1:
-            yield InputError("pp", f"pp must be 1 with ffn_gpus, got {split.pp}.")
+        for kind, count in (("pp", split.pp), ("dp", split.dp)):
+            if server.ffn_gpus and count > 1:
+                yield InputError(kind, f"{kind} must be 1 with ffn_gpus, got {count}.")
         # No engine has ffn_gpus, so none has a rule for their scales.
         for field, message in _model_flaws(
             model, model.plain_dtype if server.ffn_gpus else setup.dtype, split
@@ -244,6 +247,11 @@ class EngineProfile(ABC):
         return setup.dtype != model.dtype and not model.quantisation and setup.dtype in self.loads_as
 
 
+def hosts_name(split: Parallelism) -> str:
+    """What a message calls the GPUs that hold a layer's experts."""
+    return "tp times dp" if split.dp > 1 else "tp"
+
+
 def capability(gpu: Gpu) -> int | None:
     """None for another vendor's GPU, or a spec sheet with no architecture."""
     return sm_limits(gpu).compute_capability if gpu.architecture in SM_LIMITS else None
@@ -259,7 +267,11 @@ def _model_flaws(model: Architecture, dtype: str, split: Parallelism) -> list[tu
 def _cut_scales(model: Architecture, dtype: str, split: Parallelism) -> Flaws:
     """A split may not cut through weights that share a scale."""
     # Whoever makes an int4 checkpoint chooses its groups, and often pads it to fit.
-    if split.tp == 1 or dtype in PLAIN_DTYPES or (dtype != model.dtype and dtype.startswith("int4")):
+    if (
+        split.expert_hosts == 1
+        or dtype in PLAIN_DTYPES
+        or (dtype != model.dtype and dtype.startswith("int4"))
+    ):
         return
     halves = bool(model.quantisation and model.quantisation.method in ("awq", "gptq"))
     for layer in (group.layer for group in model.groups):
@@ -274,9 +286,12 @@ def _cut_scales(model: Architecture, dtype: str, split: Parallelism) -> Flaws:
         for role, width, axis in widths:
             block = model.scale_block(layer, role, dtype)[axis]
             if width % (min(block, _LEAST_EXPERT_GROUP) if halves and role == "expert_down" else block):
-                part = "each expert" if role == "expert_down" else "a matrix"
+                is_expert = role == "expert_down"
+                part = "each expert" if is_expert else "a matrix"
+                among = f"{hosts_name(split)} {split.expert_hosts}" if is_expert else f"tp {split.tp}"
                 yield InputError(
                     "tp",
-                    f"With tp {split.tp}, a GPU's part of {part} has a width of {width:,}, which is no "
-                    f"multiple of the block of {block} weights that share a scale in {dtype}.",
+                    f"With {among}, a GPU's part of {part} has a width of "
+                    f"{width:,}, which is no multiple of the block of {block} weights that share a scale "
+                    f"in {dtype}.",
                 )

@@ -16,6 +16,7 @@ from gpucast_data.engines.profile import (
     Setup,
     StateBlocks,
     capability,
+    hosts_name,
 )
 from gpucast_data.gpus import Gpu
 from gpucast_data.io.formatting import GIB
@@ -122,9 +123,12 @@ class Vllm(EngineProfile):
         yield from super().split_flaws(setup, split)
         if (padded := share(setup.model.vocab, _VOCAB_PADDING) * _VOCAB_PADDING) % split.tp:
             yield InputError("tp", f"tp must divide the padded vocabulary ({padded:,}), got {split.tp}.")
-        if split.ep not in (1, split.tp * split.dp) and not setup.server.ffn_gpus:
-            message = f"vLLM deals experts to all the GPUs or to none, so ep must be 1 or tp ({split.tp})"
-            yield InputError("ep", f"{message}, got {split.ep}.")
+        if split.ep not in (1, split.expert_hosts) and not setup.server.ffn_gpus:
+            yield InputError(
+                "ep",
+                f"vLLM deals experts to all the GPUs or to none, so ep must be 1 or {hosts_name(split)} "
+                f"({split.expert_hosts}), got {split.ep}.",
+            )
         if split.pp > 1 and setup.model.model_type in _WITHOUT_PIPELINE:
             yield InputError("pp", f"vLLM has no pipeline for {setup.model.model_type}, so pp must be 1.")
 

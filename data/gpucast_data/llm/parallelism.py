@@ -32,7 +32,7 @@ class Parallelism:
     @staticmethod
     def of(query: object) -> "Parallelism":
         """From the kinds of split that a query declares."""
-        return _split_of(*map(vars(query).get, SPLIT_KINDS))
+        return _split_of(Parallelism, *map(vars(query).get, SPLIT_KINDS))
 
     def filling(self, gpus: int) -> "Parallelism":
         """With as many data-parallel replicas as make ``gpus`` in all."""
@@ -53,9 +53,14 @@ class Parallelism:
         return Parallelism(tp=self.tp, ep=self.ep)
 
     @property
+    def expert_hosts(self) -> int:
+        """The GPUs over which a layer's experts are spread, whatever ``ep`` is."""
+        return self.tp
+
+    @property
     def expert_tp(self) -> int:
-        """Expert parallelism reuses the tensor-parallel GPUs. Those left over split each expert."""
-        return max(1, self.tp // self.ep)
+        """Expert parallelism reuses the experts' hosts. Those left over split each expert."""
+        return max(1, self.expert_hosts // self.ep)
 
     @property
     def replicas(self) -> int:
@@ -70,19 +75,27 @@ class Parallelism:
     @property
     def key(self) -> str:
         """A served model's split, as bundles store it."""
-        return f"tp{self.tp} pp{self.pp} ep{self.ep}"
+        return f"tp{self.tp} pp{self.pp} ep{self.ep}" + f" dp{self.dp}" * (self.dp > 1)
 
     def flags(self, backend: str, model: Architecture) -> dict[str, int]:
         """How an engine's command is told this split. True is a switch, and False is left out."""
-        tp, pp, ep = self.tp, self.pp > 1 and self.pp, self.ep
+        tp, pp, dp, ep = self.tp, self.pp > 1 and self.pp, self.dp > 1 and self.dp, self.ep
+        # To SGLang and TensorRT-LLM, tp counts all the GPUs of a stage.
+        stage = self.tp * self.dp
         return {
             "vllm": {
                 "tensor-parallel-size": tp,
                 "pipeline-parallel-size": pp,
+                "data-parallel-size": dp,
                 "enable-expert-parallel": ep > 1,
             },
-            "sglang": {"tp-size": tp, "pp-size": pp, "ep-size": ep > 1 and ep},
-            "trtllm": {"tp_size": tp, "pp_size": pp, "ep_size": bool(model.experts) and ep},
+            "sglang": {"tp-size": stage, "pp-size": pp, "attn-dp-size": dp, "ep-size": ep > 1 and ep},
+            "trtllm": {
+                "tp_size": stage,
+                "pp_size": pp,
+                "ep_size": bool(model.experts) and ep,
+                "enable_attention_dp": bool(dp),
+            },
         }[backend]
 
     def sequence_multiple(self, *, sequence_parallel: bool) -> int:
@@ -135,7 +148,7 @@ class Parallelism:
             replace(self, tp=tp, pp=pp, ep=ep)
             for tp in widths
             for pp in {*_divisors(self.pp), max(self.tp * self.pp // tp, 1)}
-            for ep in {*_divisors(self.ep), *_divisors(tp)}
+            for ep in {*_divisors(self.ep), *_divisors(replace(self, tp=tp).expert_hosts)}
         }
         return sorted(others - {self}, key=lambda other: (distance(other), other.tp, other.pp))
 
@@ -143,13 +156,30 @@ class Parallelism:
         return " and ".join(f"{kind} {count}" for kind, count in self.changes_to(other).items())
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ServedSplit(Parallelism):
+    """A server's ``dp`` groups each run attention for their own requests, but share one set of experts."""
+
+    @staticmethod
+    def of(query: object) -> Parallelism:
+        return _split_of(ServedSplit, *map(vars(query).get, SPLIT_KINDS))
+
+    @property
+    def in_a_layer(self) -> Parallelism:
+        return replace(self, pp=1)
+
+    @property
+    def expert_hosts(self) -> int:
+        return self.tp * self.dp
+
+
 SPLIT_KINDS = tuple(field.name for field in fields(Parallelism))
 UNSPLIT = Parallelism()
 
 
 @lru_cache(maxsize=1024)
-def _split_of(*ways: int | None) -> Parallelism:
-    return Parallelism(**{kind: count or 1 for kind, count in zip(SPLIT_KINDS, ways, strict=True)})
+def _split_of(split: type[Parallelism], *ways: int | None) -> Parallelism:
+    return split(**{kind: count or 1 for kind, count in zip(SPLIT_KINDS, ways, strict=True)})
 
 
 def _split_sizes(model: Architecture) -> Iterator[tuple[str, int, bool]]:

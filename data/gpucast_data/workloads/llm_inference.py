@@ -2,20 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpucast_data.dtypes import DTYPE_ALIASES
 from gpucast_data.fields import declare, fields_of, size
+from gpucast_data.gpus import Gpu, resolve_gpu
 from gpucast_data.kernels.attention import KV_BYTES
 from gpucast_data.kernels.options import option
 from gpucast_data.schema.errors import InputError
-from gpucast_data.workloads.cluster import MAX_WAYS, LlmOnCluster, ways
+from gpucast_data.workloads.cluster import MAX_GPUS, MAX_WAYS, LlmOnCluster, ways
+from gpucast_data.workloads.prefill_pool import PrefillPool, prefill_field
+
+if TYPE_CHECKING:
+    from gpucast_data.llm.parallelism import Parallelism
 
 ENGINES = ("vllm", "trtllm", "sglang")
+ROUTERS = ("least_loaded", "round_robin", "prefix_aware")
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 2**20
 # With the token that they follow, these are the most that a decode kernel checks at once.
 _MAX_DRAFT_TOKENS = 7
+# What a prefill pool does not take from the decode pool: ever, and where its GPU is another.
+_DECODE_ONLY = ("max_batch", "ffn_gpus", "offload_cache")
+_OF_ONE_GPU = ("usd_per_gpu_hour", "power_limit_w", "sm_clock_mhz", "gpus_per_node", "host_gb_s")
 
 
 def _draft_model_field() -> Any:
@@ -45,8 +54,12 @@ class LlmServer(LlmOnCluster):
     )
     backend: str = option("backend", default="vllm", choices=ENGINES, help="The serving engine.")
     tp: int = ways("GPUs that split each layer.")
-    pp: int = ways("Pipeline stages. The server takes tp times pp GPUs.")
-    ep: int = ways("Ways that the experts are dealt out, among the tp GPUs.")
+    pp: int = ways("Pipeline stages. A server takes tp times pp times dp GPUs.")
+    dp: int = ways("Groups of tp GPUs that each run attention for their own requests, and share the experts.")
+    ep: int = ways("Ways that the experts are dealt out, among the tp times dp GPUs.")
+    balanced_experts: bool = declare(
+        "boolean", "The engine moves experts so that GPUs get even loads, as EPLB does.", False
+    )
     batching: str = declare(
         "string",
         "Whether requests join a running batch, or a batch starts and ends together.",
@@ -61,12 +74,12 @@ class LlmServer(LlmOnCluster):
         maximum=1,
     )
     max_batch: int | None = size(
-        "The most requests that run at once. By default the engine's, on that GPU.",
+        "The most requests that run at once, in each dp group. By default the engine's, on that GPU.",
         None,
         maximum=MAX_REQUESTS,
     )
     max_batched_tokens: int | None = size(
-        "The most prompt tokens in a step. By default the engine's, on that GPU.",
+        "The most prompt tokens in a step, in each dp group. By default the engine's, on that GPU.",
         None,
         minimum=16,
         maximum=MAX_TOKENS,
@@ -114,12 +127,53 @@ class LlmServer(LlmOnCluster):
             raise InputError("speculative_tokens", message)
 
     @property
+    def split(self) -> "Parallelism":
+        # Every command imports this module, and only those about an LLM need that package.
+        from gpucast_data.llm.parallelism import ServedSplit
+
+        return ServedSplit.of(self)
+
+    @property
     def gpus(self) -> int:
+        """Of one replica."""
         return self.split.gpus + self.ffn_gpus
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlmInference(LlmServer):
+class LlmPools(LlmServer):
+    """A whole deployment: its replicas, their router, and any pool that prefills for them."""
+
+    replicas: int = size(
+        "Servers behind one router. The load and the throughput are those of them all.", 1, maximum=MAX_GPUS
+    )
+    router: str = declare(
+        "string", "How requests are dealt to the replicas.", "least_loaded", choices=ROUTERS
+    )
+    prefill: PrefillPool | None = prefill_field()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batching == "static" and self.prefill:
+            raise InputError("prefill", "A static batch has no separate prefill pool. Leave one of them out.")
+
+    @property
+    def all_gpus(self) -> int:
+        return self.replicas * self.gpus + (self.prefill.gpus if self.prefill else 0)
+
+    def prefill_server(self, decode_gpu: Gpu) -> tuple[Gpu, LlmServer]:
+        """The GPU and the fields of one replica of the prefill pool."""
+        pool = self.prefill or PrefillPool()
+        gpu = decode_gpu if pool.gpu is None else resolve_gpu(pool.gpu)[0]
+        own = {name: getattr(pool, name) for name in ("tp", "pp", "dp", "ep", "max_batched_tokens")}
+        unshared = (*own, *_DECODE_ONLY, *(_OF_ONE_GPU if gpu != decode_gpu else ()))
+        values = {name: getattr(self, name) for name in fields_of(LlmServer) if name not in unshared} | own
+        if pool.usd_per_gpu_hour is not None:
+            values["usd_per_gpu_hour"] = pool.usd_per_gpu_hour
+        return gpu, LlmServer(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlmInference(LlmPools):
     """Serving an LLM: latency, throughput, memory, energy and cost."""
 
     input_tokens: int = size("Tokens in each prompt.", maximum=MAX_TOKENS)
@@ -129,6 +183,13 @@ class LlmInference(LlmServer):
         1,
         maximum=MAX_REQUESTS,
     )
+    rate_rps: float | None = declare(
+        "number",
+        "Requests a second, which arrive at random. Give this or concurrency.",
+        None,
+        minimum=1e-6,
+        maximum=1_000_000,
+    )
     requests_per_client: float = declare(
         "number",
         "Clients start together, so their first requests queue. Give a large number for a steady state.",
@@ -137,3 +198,12 @@ class LlmInference(LlmServer):
     equal_lengths: bool = declare(
         "boolean", "Every request has exactly these lengths, so clients stay in step with each other.", False
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rate_rps and self.concurrency > 1:
+            raise InputError("rate_rps", "Give rate_rps or concurrency, not both.")
+        if self.rate_rps and self.batching == "static":
+            raise InputError(
+                "rate_rps", "A static batch has no arrivals. Give concurrency, the batch's size."
+            )

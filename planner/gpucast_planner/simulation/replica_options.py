@@ -28,7 +28,7 @@ from gpucast_planner.spec.slo import headroom
 MAX_OPTIONS = 2000
 _SET_ELSEWHERE = ("model", "usd_per_gpu_hour", "batching")
 SERVING_FIELDS = {name: field for name, field in fields_of(LlmServer).items() if name not in _SET_ELSEWHERE}
-_SPLIT_KINDS = [kind for kind in SPLIT_KINDS if kind in SERVING_FIELDS]
+_SPLIT_KINDS = [kind for kind in SPLIT_KINDS if kind in SERVING_FIELDS and kind != "dp"]
 _SEARCHED = ("dtype", "kv_dtype", "backend", *_SPLIT_KINDS, "power_limit_w", "max_batched_tokens")
 _TENSOR_WAYS = (1, 2, 4, 8, 16)
 _STAGES = (1, 2, 4, 8)
