@@ -41,6 +41,7 @@ DTYPES = {
         Dtype("mxfp4", 0.5 + 1 / 32, 2, 2, _SIXTEEN_BIT, like="int4", block=(1, 32)),
         Dtype("mxfp4_fp8", 0.5 + 1 / 32, 1 + 1 / 32, 2, ("fp8",), like="mxfp4", block=(1, 32)),
         Dtype("int4_fp8", 0.5 + 2 / 128, 1, 2, ("fp8",), like="int4", block=(1, 128)),
+        Dtype("mxfp4_fp4", 0.5 + 1 / 32, 0.5 + 1 / 32, 2, ("fp4",), like="nvfp4", block=(1, 32)),
     )
 }
 
