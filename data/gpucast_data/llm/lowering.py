@@ -3,8 +3,9 @@
 Build a Layout, describe the work as Sequences, and ask for ``step_calls`` or ``layer_calls``.
 """
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpucast_data.dtypes import DTYPES
@@ -33,6 +34,10 @@ _SCAN_PRODUCTS = 3
 _SCAN_WIDTH = 128
 # The heads of the latent attention that was measured.
 _MEASURED_HEAD_DIM = 128
+# With fewer tokens for each expert, reading weights sets a GPU's time, wherever the popular experts lie.
+_BALANCEABLE_ROWS = 4
+# Up to here a token goes straight to each of its experts' GPUs. More go once to each node, and on from there.
+_LOW_LATENCY_TOKENS = 256
 
 
 class Sequences(NamedTuple):
@@ -57,6 +62,12 @@ class Layout:
     split: Parallelism = UNSPLIT
     gpus_per_node: int = 8
     network_gbps: float | None = None
+    balanced_experts: bool = False
+
+    @property
+    def ranks(self) -> int:
+        """The groups of GPUs that each attend to their own requests, and share one set of experts."""
+        return self.split.expert_hosts // self.split.tp
 
     @property
     def activation_dtype(self) -> str:
@@ -70,14 +81,17 @@ class Layout:
         """A collective over the tensor-parallel GPUs, or nothing if there is one."""
         if self.split.tp == 1:
             return []
+        return [self.among(self.split.tp, kind, elements * DTYPES[self.activation_dtype].output_bytes)]
+
+    def among(self, gpus: int, kind: str, buffer_bytes: float) -> Call:
         kernel = Collective(
             kind=kind,
-            bytes=elements * int(DTYPES[self.activation_dtype].output_bytes),
-            gpus=self.split.tp,
+            bytes=math.ceil(buffer_bytes),
+            gpus=gpus,
             gpus_per_node=self.gpus_per_node,
             network_gbps=self.network_gbps,
         )
-        return [Call(kernel, self.activation_dtype)]
+        return Call(kernel, self.activation_dtype)
 
 
 def step_calls(layout: Layout, work: Sequence[Sequences], logit_rows: int | None = None) -> list[Call]:
@@ -127,27 +141,60 @@ def attention_calls(layout: Layout, layer: Layer, work: Sequences) -> list[Call]
 
 
 def feed_forward_calls(layout: Layout, layer: Layer, tokens: int) -> list[Call]:
-    """The layer's MLP, or its router and experts. Tokens are on every GPU already, so none is dispatched."""
-    block, moe = layer.feed_forward, layer.moe
+    """The layer's MLP, or its router and experts. Experts that several ranks share are left out."""
+    block = layer.feed_forward
     if not block:
         return []
     calls = _block_calls(layout, layer, block, tokens)
     if mlp := block if isinstance(block, Mlp) else block.shared:
         width = share(mlp.intermediate, layout.split.tp)
         calls.append(_pointwise(layout, tokens * width, "silu", inputs=1 + mlp.gated))
-    if moe:
-        kernel = Moe(
-            tokens=tokens,
-            hidden=moe.expert.hidden,
-            intermediate=moe.expert.intermediate,
-            experts=moe.experts,
-            top_k=moe.top_k,
-            tp=min(layout.split.expert_tp, moe.expert.intermediate),
-            ep=layout.split.ep,
-            gated=moe.expert.gated,
-        )
-        calls.append(Call(kernel, layout.model.matrix_dtype(layer, "expert_up", layout.dtype)))
+    if layout.ranks == 1:
+        return [*calls, *expert_calls(layout, layer, tokens)]
+    return [*calls, *_all_to_all(layout, layer, tokens)]
+
+
+def expert_calls(layout: Layout, layer: Layer, tokens: int) -> list[Call]:
+    """The routed experts on their busiest GPU, for the ``tokens`` of all ranks together."""
+    if not (moe := layer.moe):
+        return []
+    kernel = Moe(
+        tokens=tokens,
+        hidden=moe.expert.hidden,
+        intermediate=moe.expert.intermediate,
+        experts=moe.experts,
+        top_k=moe.top_k,
+        tp=min(layout.split.expert_tp, moe.expert.intermediate),
+        ep=layout.split.ep,
+        gated=moe.expert.gated,
+    )
+    if layout.balanced_experts and kernel.ep > 1 and tokens * moe.top_k >= _BALANCEABLE_ROWS * moe.experts:
+        kernel = replace(kernel, skew=0)
+    calls = [Call(kernel, layout.model.matrix_dtype(layer, "expert_up", layout.dtype))]
+    if layout.ranks > 1 and layout.split.expert_tp > 1:
+        # Where every GPU has a slice of an expert, every GPU needs every token.
+        every_bytes = tokens * moe.expert.hidden * DTYPES[layout.activation_dtype].output_bytes
+        gpus = layout.split.expert_hosts
+        calls += [layout.among(gpus, kind, every_bytes) for kind in ("all_gather", "reduce_scatter")]
     return calls
+
+
+def _all_to_all(layout: Layout, layer: Layer, tokens: int) -> list[Call]:
+    """One rank's tokens go to the GPUs of their experts in the experts' input format, and come back."""
+    if not (moe := layer.moe) or layout.split.expert_tp > 1:
+        return []
+
+    def reached(places: int) -> float:
+        return float(places * (1 - (1 - 1 / places) ** moe.top_k))
+
+    gpus, own = layout.split.ep, share(tokens, layout.split.tp)
+    nodes = share(gpus, layout.gpus_per_node)
+    copies = own * reached(gpus)
+    if nodes > 1:
+        copies = max(min(own, _LOW_LATENCY_TOKENS) * reached(gpus), own * reached(nodes))
+    dtype = DTYPES[layout.model.matrix_dtype(layer, "expert_up", layout.dtype)]
+    widths = (dtype.input_bytes, dtype.output_bytes)
+    return [layout.among(gpus, "all_to_all", copies * moe.expert.hidden * width) for width in widths]
 
 
 def head_calls(layout: Layout, rows: int) -> list[Call]:

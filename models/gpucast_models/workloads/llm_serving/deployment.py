@@ -11,12 +11,13 @@ from gpucast_data.engines import PROFILES
 from gpucast_data.engines.profile import LaunchSettings, Limits, Setup
 from gpucast_data.gpus import Gpu
 from gpucast_data.kernels.base import Value
+from gpucast_data.kernels.collective import DEFAULT_NETWORK_GBPS
 from gpucast_data.llm import Architecture, resolve_model
 from gpucast_data.llm.lowering import Layout
 from gpucast_data.llm.parallelism import Parallelism
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
-from gpucast_data.workloads.cluster import linked_gpus
+from gpucast_data.workloads.cluster import linked_gpus, spans_a_rack
 from gpucast_data.workloads.llm_inference import LlmServer
 from gpucast_models.bundle.family import gpu_key
 from gpucast_models.kernels.device import Device
@@ -48,6 +49,9 @@ from gpucast_models.workloads.llm_serving.uncertainty import Trust, trust_in, un
 _LONGEST_CACHE_SHARE = 0.8
 # Below these sizes, reading the weights sets a step's time, so such loads lie close together.
 _SHORT_CONTEXT, _FEW_REQUESTS = 512, 16
+# A cache moves as many small pages, after the two pools have agreed on them. Both are judgements.
+_HANDSHAKE_MS, _TRANSFER_EFFICIENCY = 5.0, 0.7
+_LENGTHS = [2**power for power in range(25)]
 
 
 class StepCost(NamedTuple):
@@ -86,7 +90,7 @@ class Deployment:
         self.gpus = server.gpus
         self._limits = self.profile.limits(self.setup)
         self.max_batched_tokens = self._limits.tokens
-        """The most prompt tokens in a step, for each pipeline stage."""
+        """The most prompt tokens in a step, for each pipeline stage and data-parallel rank."""
         kept = server.acceptance_rate or 0
         self.tokens_per_step = sum(kept**drafted for drafted in range(server.speculative_tokens + 1))
         """What each decoding request gains in a step, on average: above 1 with speculative decoding."""
@@ -126,7 +130,7 @@ class Deployment:
 
     @property
     def max_batch(self) -> int:
-        """The most requests that the engine runs at once, whatever their lengths."""
+        """The most requests that one data-parallel rank runs at once, whatever their lengths."""
         return self._limits.requests
 
     @cached_property
@@ -172,6 +176,7 @@ class Deployment:
                 "requests": requests + _FEW_REQUESTS,
                 "tp": server.tp,
                 "pp": server.pp,
+                "dp": server.dp,
             },
             layout={
                 "backend": server.backend,
@@ -185,22 +190,56 @@ class Deployment:
         )
 
     def step(
-        self, prefill_tokens: Value, decode_batch: Value, context: Value, prompt_tokens: Value = None
+        self,
+        prefill_tokens: Value,
+        decode_batch: Value,
+        context: Value,
+        prompt_tokens: Value = None,
+        *,
+        cached_tokens: Value = None,
+        reread_tokens: Value = None,
     ) -> StepCost:
         """The cost of prefilling ``prefill_tokens`` while ``decode_batch`` requests each take one step.
 
-        ``context`` is the decoding requests' mean length. ``prompt_tokens`` is the whole length of the
-        prompts being prefilled, cached prefix included; by default the step holds just one. Arguments may
-        be fractions, and arrays that broadcast. A pipeline deals the work to its stages, so there a step
-        takes up to ``pp * max_batched_tokens``.
+        Both are the whole replica's, and are dealt to its stages and ranks: a step takes up to
+        ``pp * dp * max_batched_tokens``. Arguments may be fractions, and arrays that broadcast.
+
+        Parameters
+        ----------
+        context, reread_tokens
+            The decoding requests' mean length, and how much of it another of them has read in this step.
+        prompt_tokens, cached_tokens
+            The length of each prompt being prefilled, and how much of it is in the cache already. By default
+            the step holds one prompt, and ``prefix_cache_hit_rate`` says what is cached and read again.
         """
-        shape = np.broadcast_shapes(*map(np.shape, (prefill_tokens, decode_batch, context, prompt_tokens)))
-        _, cost = self.costed(self.steps(prefill_tokens, decode_batch, context, prompt_tokens))
+        sizes = (prefill_tokens, decode_batch, context, prompt_tokens, cached_tokens, reread_tokens)
+        shape = np.broadcast_shapes(*map(np.shape, sizes))
+        _, cost = self.costed(self._counter.count(*sizes))
         return StepCost(cost.time_ms.reshape(shape), cost.power_w.reshape(shape))
 
-    def max_concurrency(self, tokens: int) -> int:
-        """How many requests of ``tokens``, prompt and output together, can run at once. 0 if none fits."""
-        return min(self.memory.max_concurrency(tokens), self.max_batch)
+    @property
+    def reread_cost(self) -> float:
+        """What a cached token costs each further request that reads it in a step. The first pays 1."""
+        return self._counter.reread_cost
+
+    def read_context(self, context: Value, reread_tokens: Value) -> Value:
+        """The context with no shared blocks that costs as much."""
+        return self._counter.read_context(context, reread_tokens)
+
+    def max_concurrency(self, tokens: int, shared_tokens: int = 0) -> int:
+        """How many requests of ``tokens``, prompt and output together, run at once on all the ranks."""
+        return self.server.dp * min(self.memory.max_concurrency(tokens, shared_tokens), self.max_batch)
+
+    def transfer_ms(self, prompt_tokens: Value, decode: "Deployment") -> Value:
+        """How long a request's cache takes from this replica, which prefilled it, to the one that decodes."""
+        # Each decoding GPU fetches its own part, or all of a latent, from as many GPUs as hold the request.
+        memory, senders = decode.memory, self.server.tp * self.server.pp
+        lengths = np.asarray(prompt_tokens, dtype=np.float64)
+        each_bytes = np.interp(lengths, _LENGTHS, [memory.request_bytes(length) for length in _LENGTHS])
+        crowding = max(decode.server.tp * decode.server.pp / senders, 1)
+        in_a_rack = self.gpu == decode.gpu and spans_a_rack(self.gpu) and not self.server.gpus_per_node
+        gb_s = self.gpu.link_gb_s if in_a_rack else (self.server.network_gbps or DEFAULT_NETWORK_GBPS) / 8
+        return _HANDSHAKE_MS + each_bytes * crowding / (gb_s * _TRANSFER_EFFICIENCY * 1e6)
 
     def accepts(self, tokens: Value) -> Value:
         """Whether a request of ``tokens`` is within the model's context."""
@@ -221,10 +260,19 @@ class Deployment:
         return trust_in(self.setup, self.layout, self.learned, own, counts @ steps.kernels)
 
     def steps(
-        self, prefill_tokens: Value, decode_batch: Value, context: Value, prompt_tokens: Value
+        self,
+        prefill_tokens: Value,
+        decode_batch: Value,
+        context: Value,
+        prompt_tokens: Value,
+        *,
+        cached_tokens: Value = None,
+        reread_tokens: Value = None,
     ) -> Steps:
         """What ``step`` costs, flattened."""
-        return self._counter.count(prefill_tokens, decode_batch, context, prompt_tokens)
+        return self._counter.count(
+            prefill_tokens, decode_batch, context, prompt_tokens, cached_tokens, reread_tokens
+        )
 
     def costed(self, steps: Steps) -> tuple[Steps, StepCost]:
         """The steps as a cap or clock slows them, and their cost."""
@@ -247,7 +295,8 @@ class Deployment:
 
     @cached_property
     def _counter(self) -> StepCounter:
-        return StepCounter(self.device, self.server, self.layout, self.draft, self.memory.offloaded_weights)
+        offloaded, chunk = self.memory.offloaded_weights, self.max_batched_tokens
+        return StepCounter(self.device, self.server, self.layout, self.draft, offloaded, chunk)
 
     def lacking_states(self) -> str | None:
         """Why the engine would not start with this ``max_batch``, though the model fits."""
@@ -272,6 +321,7 @@ class Deployment:
             split=split,
             gpus_per_node=linked_gpus(self.gpu, server.gpus_per_node),
             network_gbps=server.network_gbps,
+            balanced_experts=server.balanced_experts,
         )
 
     def _draft_layout(self) -> Layout:
@@ -279,7 +329,7 @@ class Deployment:
             model = self._loaded(self.server.draft_model)
         except InputError as error:
             raise error.about("For draft_model", "draft_model") from error
-        return self._layout(model, None, replace(self.server.split, ep=1))
+        return self._layout(model, None, replace(self.server.split, dp=1, ep=1))
 
 
 def _arithmetic_ms(steps: Steps) -> Floats:

@@ -31,13 +31,16 @@ _KERNELS = " ".join(KERNEL_FACTORS)
 _SMALL_KERNELS = "pointwise layer_ms routing_ms"
 _OVERHEADS = (
     f"{_SMALL_KERNELS} sampling imbalance step_ms sequence_ms static_sequence_ms launch_ms request_ms "
-    "static_split_ms contention_ms prompt_token_ms collisions lockstep_collisions"
+    "exchange_ms static_split_ms contention_ms prompt_token_ms collisions lockstep_collisions"
 )
 _POWER = " ".join(POWER_FACTORS)
 
 # What ships is tied to no model, so that it holds for those that nobody measured.
 _TIME_LEVELS = (
-    _Level((), _each(_KERNELS, 0.2) | _each(_OVERHEADS, 1.0) | _each("waited_steps opening_queue", 0.2)),
+    _Level(
+        (),
+        _each(_KERNELS, 0.2) | _each(_OVERHEADS, 1.0) | _each("all_to_all waited_steps opening_queue", 0.2),
+    ),
     _Level(("backend",), _each(_KERNELS, 0.1) | _each(_OVERHEADS, 0.6) | _each("waited_steps", 0.2)),
     # A quantised GEMM was timed with a pass over its activations, which engines fuse to different degrees.
     _Level(("backend", "dtype"), _each("small_matrices", 0.2) | _each("large_matrices small_experts", 0.07)),

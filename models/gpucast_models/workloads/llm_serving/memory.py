@@ -45,7 +45,7 @@ class PeakSizes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerMemory:
-    """The memory of a server's fullest GPU, in bytes."""
+    """The memory of a server's fullest GPU, in bytes. Each data-parallel rank has a cache of this size."""
 
     layout: Layout
     draft: Layout | None
@@ -87,9 +87,18 @@ class ServerMemory:
             if layout
         )
 
-    def max_concurrency(self, tokens: int) -> int:
+    def shared_bytes(self, tokens: int, shared_tokens: int) -> int:
+        """Of a request's cache, what lies in a prefix that others hold too. States are its own."""
+        return self.request_bytes(tokens) - self.request_bytes(max(tokens - shared_tokens, 1))
+
+    def held_bytes(self, requests: int, tokens: int, shared_tokens: int = 0) -> int:
+        shared = self.shared_bytes(tokens, shared_tokens)
+        return shared + requests * (self.request_bytes(tokens) - shared)
+
+    def max_concurrency(self, tokens: int, shared_tokens: int = 0) -> int:
         """How many requests of ``tokens``, prompt and output together, the cache holds."""
-        return min(self.cache // max(self.request_bytes(tokens), 1), MAX_REQUESTS)
+        shared = self.shared_bytes(tokens, shared_tokens) if shared_tokens else 0
+        return min(max(self.cache - shared, 0) // max(self.request_bytes(tokens) - shared, 1), MAX_REQUESTS)
 
     @property
     def token_bytes(self) -> int:
@@ -128,12 +137,13 @@ def memory_of(setup: Setup, layout: Layout, draft: Layout | None, learned: Overh
         sizes.mlp_elements * learned.bytes_per_mlp_element, sizes.logits * learned.bytes_per_logit
     )
     total = setup.gpu.memory_bytes - learned.driver_bytes
+    is_parallel = server.tp * server.dp > 1
     room = Room(
         total=total,
-        free=total - (learned.parallel_reserved_bytes if server.tp > 1 else learned.reserved_bytes),
+        free=total - (learned.parallel_reserved_bytes if is_parallel else learned.reserved_bytes),
         weights=weights - offloaded,
         activations=round(activations),
-        runtime=round(learned.parallel_runtime_bytes if server.tp > 1 else learned.runtime_bytes),
+        runtime=round(learned.parallel_runtime_bytes if is_parallel else learned.runtime_bytes),
     )
     return ServerMemory(
         layout=layout,

@@ -27,6 +27,9 @@ class Engine(NamedTuple):
     large_collectives: Value = 1.0
     prefill_attention: Value = 1.0
     decode_attention: Value = 1.0
+    # Between data-parallel ranks: a multiplier on the links' least time, and what each layer adds to it.
+    all_to_all: Value = 1.3
+    exchange_ms: Value = 0.03
     # Multipliers on the time to stream activations, and logits in FP32, once.
     pointwise: Value = 1.0
     sampling: Value = 4.0
@@ -69,9 +72,10 @@ class Steps:
 
     kernels: Floats
     small: Floats
-    """The parts of ``kernels`` that the first SMALL_STEP_TOKENS account for."""
+    """The parts of ``kernels`` that a small step has too."""
     layers: Floats
     routed_layers: Floats
+    exchanging_layers: Floats
     split_layers: Floats
     logits_ms: Floats
     sequences: Floats
@@ -110,10 +114,12 @@ def parts_ms(steps: Steps, engine: Engine) -> Floats:
         Column.FEED_FORWARD: (e.small_matrices, e.large_matrices),
         Column.EXPERTS: (e.small_experts, e.large_experts),
         Column.FEED_FORWARD_COLLECTIVES: (e.small_collectives, e.large_collectives),
+        Column.ALL_TO_ALL: (e.all_to_all, e.all_to_all),
     }
     parts = [small[..., at] * low + large[..., at] * high for at, (low, high) in scales.items()]
     parts[Column.POINTWISE] = parts[Column.POINTWISE] + steps.layers * e.layer_ms
     parts[Column.EXPERTS] = parts[Column.EXPERTS] + steps.routed_layers * e.routing_ms
+    parts[Column.ALL_TO_ALL] = parts[Column.ALL_TO_ALL] + steps.exchanging_layers * e.exchange_ms
     parts[Column.HEAD] = parts[Column.HEAD] + steps.logits_ms * e.sampling
     return np.array(parts)
 

@@ -6,47 +6,72 @@ import numpy as np
 
 from gpucast_data.kernels.base import Value
 from gpucast_data.llm.lowering import Layout
+from gpucast_data.llm.mixers import CompressedAttention, LatentAttention
 from gpucast_data.llm.parts import share
 from gpucast_data.workloads.llm_inference import LlmServer
 from gpucast_models.kernels.device import Device
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm import offload
 from gpucast_models.workloads.llm_serving.step_time import Steps
-from gpucast_models.workloads.llm_serving.tables import (
-    PARTS,
-    SHORTEST_CONTEXT,
-    SMALL_STEP_TOKENS,
-    Column,
-    Tables,
-)
+from gpucast_models.workloads.llm_serving.tables import SHORTEST_CONTEXT, Column, Tables
 
 _LOGIT_BYTES = 4
+# No engine's kernel knows of shared blocks, but each request after the first finds them in the L2 cache.
+_L2_OVER_DRAM = 3
+_LATENT_REREAD_COST = 0.7
 
 
 class StepCounter:
     def __init__(
-        self, device: Device, server: LlmServer, layout: Layout, draft: Layout | None, offloaded_bytes: int
+        self,
+        device: Device,
+        server: LlmServer,
+        layout: Layout,
+        draft: Layout | None,
+        offloaded_bytes: int,
+        chunk_tokens: int,
     ) -> None:
         self._gpu, self._server, self._layout = device.gpu, server, layout
-        self._offloaded_bytes = offloaded_bytes
+        self._offloaded_bytes, self._chunk_tokens = offloaded_bytes, chunk_tokens
         self._checked = 1 + server.speculative_tokens
         self._tables = _shared_tables(device, layout, server.ffn_gpus, self._checked)
         self._draft_tables = _shared_tables(device, draft or layout) if server.speculative_tokens else None
+        groups = layout.model.groups
+        self._routed_layers = sum(group.count for group in groups if group.layer.moe)
+        # Many heads on one latent keep the tensor cores nearly as busy as the memory.
+        is_latent = any(isinstance(g.layer.mixer, LatentAttention | CompressedAttention) for g in groups)
+        self.reread_cost = _LATENT_REREAD_COST if is_latent else 1 / _L2_OVER_DRAM
         self._draft_layers = draft.model.layers if draft else 1
         # Without a model of its own, a drafter is one more of the served model's layers.
         self._draft_share = 1 if draft else 1 / layout.model.layers
 
     def count(
-        self, prefill_tokens: Value, decode_batch: Value, context: Value, prompt_tokens: Value
+        self,
+        prefill_tokens: Value,
+        decode_batch: Value,
+        context: Value,
+        prompt_tokens: Value,
+        cached_tokens: Value,
+        reread_tokens: Value,
     ) -> Steps:
         server, tables, gpu = self._server, self._tables, self._gpu
-        computed = 1 - server.prefix_cache_hit_rate
+        hit = server.prefix_cache_hit_rate
         if prompt_tokens is None:
-            prompt_tokens = np.divide(prefill_tokens, computed or 1)
-        given = np.broadcast_arrays(prefill_tokens, decode_batch, context, prompt_tokens)
-        prefill, sequences, context, prompt = np.array(given, dtype=np.float64).reshape(4, -1)
-        context, prompt = np.maximum(context, SHORTEST_CONTEXT), np.maximum(prompt, 1)
-        new = np.maximum(prompt * computed, 1)
+            uncached = cached_tokens is None
+            prompt_tokens = (
+                np.divide(prefill_tokens, 1 - hit or 1) if uncached else prefill_tokens + cached_tokens
+            )
+        if cached_tokens is None:
+            cached_tokens = np.multiply(prompt_tokens, hit)
+        if reread_tokens is None:
+            readers = np.maximum(np.divide(decode_batch, server.dp * server.pp), 1)
+            reread_tokens = np.minimum(np.multiply(prompt_tokens, hit), context) * (1 - 1 / readers)
+        given = np.broadcast_arrays(
+            prefill_tokens, decode_batch, context, prompt_tokens, cached_tokens, reread_tokens
+        )
+        prefill, sequences, context, prompt, cached, reread = np.array(given, dtype=np.float64).reshape(6, -1)
+        new = np.maximum(prompt - cached, 1)
+        read = np.maximum(self.read_context(context, reread), SHORTEST_CONTEXT)
         ones = np.ones_like(prefill)
 
         # All that follows is of one micro-batch, which has at least one whole request.
@@ -54,17 +79,16 @@ class StepCounter:
         ways = 2 if server.ffn_gpus else server.pp
         in_flight = np.minimum(np.maximum(requests, 1), ways)
         turns = in_flight if server.ffn_gpus else ones
-        prefill = prefill / (turns if server.ffn_gpus else ways)
-        batch = np.maximum(sequences / ways, np.minimum(sequences, 1))
+        all_prefill = prefill / (turns if server.ffn_gpus else ways)
+        all_batch = np.maximum(sequences / ways, np.minimum(sequences, 1))
+        prefill, batch = self._busiest_rank(all_prefill, all_batch, new)
         rows, prompts = batch * self._checked, prefill / new
         tokens = np.maximum(prefill + rows, 1)
 
-        kernels, small = _matrices(tables, tokens)
+        kernels, small = tables.matrices(tokens, all_prefill + all_batch * self._checked)
         kernels += tables.head.at(rows + prompts)
-        # The cached tokens' own attention was done before.
-        uncached = (prompts * (1 - (1 - new / prompt) ** 2))[:, None]
-        kernels += tables.prompt.at(prompt) * uncached
-        attention = tables.decode.at(batch, context)
+        kernels += self._prompt_attention(tables, new, cached, prompts)
+        attention = tables.decode.at(batch, read)
         offloads = self._offloaded_bytes or server.offload_cache
         offload_ms = self._offload_ms(prefill, rows, attention) if offloads else 0 * ones
         if not server.offload_cache:
@@ -74,11 +98,14 @@ class StepCounter:
         if draft := self._draft_tables:
             drafted = server.speculative_tokens
             # The drafter reads the prompts too, in the first of its passes.
-            for passes, work in ((1, prefill + batch), (drafted - 1, batch)):
-                more, more_small = _matrices(draft, work)
+            first, later = (prefill + batch, all_prefill + all_batch), (batch, all_batch)
+            for passes, work in ((1, first), (drafted - 1, later)):
+                more, more_small = draft.matrices(*work)
                 kernels += more * passes * self._draft_share
                 small += more_small * passes * self._draft_share
-            looking = draft.decode.at(batch, context) * drafted + draft.prompt.at(prompt) * uncached
+            looking = draft.decode.at(batch, read) * drafted + self._prompt_attention(
+                draft, new, cached, prompts
+            )
             kernels += looking * self._draft_share + draft.head.at(batch) * drafted
             layers += drafted * self._draft_layers
             logits = logits + drafted * batch
@@ -87,10 +114,11 @@ class StepCounter:
             kernels=kernels,
             small=small,
             layers=layers * ones,
-            routed_layers=sum(group.count for group in self._layout.model.groups if group.layer.moe) * ones,
+            routed_layers=self._routed_layers * ones,
+            exchanging_layers=self._routed_layers * (server.dp > 1) * ones,
             split_layers=layers * (server.tp > 1) * ones,
             logits_ms=logits * (self._layout.model.vocab * _LOGIT_BYTES / (gpu.bandwidth_gb_s * 1e6)),
-            sequences=requests,
+            sequences=requests / server.dp,
             sizes=np.column_stack([np.maximum(context, prompt * (prefill > 0)), requests]),
             static=(server.batching == "static") * ones,
             eager=np.minimum(prefill, 1),
@@ -104,6 +132,23 @@ class StepCounter:
             limit_w=gpu.limit_w * ones,
             gpu_share=in_flight / ways,
         )
+
+    def read_context(self, context: Value, reread_tokens: Value) -> Value:
+        return context - (1 - self.reread_cost) * reread_tokens
+
+    def _busiest_rank(self, prefill: Floats, batch: Floats, new: Floats) -> tuple[Floats, Floats]:
+        """A prompt stays on one data-parallel rank, and the others wait for that one in every layer."""
+        if (ranks := self._server.dp) == 1:
+            return prefill, batch
+        mean, chunk = prefill / ranks, np.minimum(new, self._chunk_tokens)
+        fullest = np.minimum(mean + chunk * (1 - 1 / ranks), np.maximum(mean, self._chunk_tokens))
+        return np.minimum(prefill, fullest), np.maximum(batch / ranks, np.minimum(batch, 1))
+
+    def _prompt_attention(self, tables: Tables, new: Floats, cached: Floats, prompts: Floats) -> Floats:
+        each = tables.prompt.at(new)
+        if (cached * prompts).any():
+            each += tables.cached.at(new, cached)
+        return each * prompts[:, None]
 
     def _offload_ms(self, prefill: Floats, rows: Floats, attention: Floats) -> Floats:
         server, layout = self._server, self._layout
@@ -138,11 +183,3 @@ class StepCounter:
 def _shared_tables(device: Device, layout: Layout, ffn_gpus: int = 0, checked_tokens: int = 1) -> Tables:
     layers = replace(layout, split=layout.split.in_a_layer)
     return device.predictor.cached(Tables)(device, layers, ffn_gpus, checked_tokens)
-
-
-def _matrices(tables: Tables, tokens: Floats) -> tuple[Floats, Floats]:
-    """The kernels that depend on the count of tokens alone, and the part that a small step has too."""
-    whole, small = tables.tokens.at(np.concatenate([tokens, np.minimum(tokens, SMALL_STEP_TOKENS)])).reshape(
-        2, len(tokens), -1
-    )
-    return whole, small[:, :PARTS]

@@ -80,13 +80,15 @@ SHORTEST_CONTEXT = 16
 _DOUBLINGS = [2**power for power in range(26)]
 # Past a few hundred tokens, time is nearly a straight line.
 _TOKENS = GridAxis([*_DOUBLINGS[:10], 2048, 8192])
+_ALL_RANKS_TOKENS = GridAxis(_DOUBLINGS[:17])
 _SEQUENCES = GridAxis(_DOUBLINGS[:11])
 _CONTEXTS = GridAxis([length for length in _DOUBLINGS if length >= SHORTEST_CONTEXT])
+_CHUNKS = GridAxis([1, 16, 64, 256, 1024, 4096])
 _PROMPTS = GridAxis(_DOUBLINGS, power=2)
 # Short prompts are costed in a batch of this many tokens, as they share a launch.
 _PREFILL_BATCH_TOKENS = 2048
 _WIDEST_ROUTER = 512
-SMALL_STEP_TOKENS = 128
+_SMALL_STEP_TOKENS = 128
 """Up to here a step mostly streams weights. What more tokens add is arithmetic, and is scaled apart."""
 
 
@@ -102,23 +104,26 @@ class Column(IntEnum):
     FEED_FORWARD = 6
     EXPERTS = 7
     FEED_FORWARD_COLLECTIVES = 8
-    LEAST_MS = 9
-    FLOPS = 10
+    # At the speed of light. Engines have kernels of their own for it, and only NCCL's were measured.
+    ALL_TO_ALL = 9
+    LEAST_MS = 10
+    FLOPS = 11
     # Energy above idle, in mJ, of the kernels that are bound by arithmetic and of the rest.
-    COMPUTE_MJ = 11
-    OTHER_MJ = 12
+    COMPUTE_MJ = 12
+    OTHER_MJ = 13
     # The part of OTHER_MJ that is in 8-bit and 4-bit arithmetic.
-    NARROW_MJ = 13
-    MOVING_MS = 14
-    COMPUTE_ROOF_MS = 15
-    COMPUTE_BOUND_MS = 16
-    TRANSFERRED_MS = 17
-    EXTRAPOLATED_MS = 18
+    NARROW_MJ = 14
+    MOVING_MS = 15
+    COMPUTE_ROOF_MS = 16
+    COMPUTE_BOUND_MS = 17
+    TRANSFERRED_MS = 18
+    EXTRAPOLATED_MS = 19
 
 
 PARTS = Column.LEAST_MS.value
-_POINTWISE = Column.POINTWISE.value
+_POINTWISE, _ALL_TO_ALL = Column.POINTWISE.value, Column.ALL_TO_ALL.value
 FIRST_FEED_FORWARD_PART = Column.FEED_FORWARD
+COMMUNICATION = [Column.COLLECTIVES, Column.FEED_FORWARD_COLLECTIVES, Column.ALL_TO_ALL]
 
 _Placed = tuple[Call, int]
 _Use = tuple[list[float], int, float]
@@ -130,13 +135,28 @@ class Tables:
     def __init__(self, device: Device, layout: Layout, ffn_gpus: int = 0, checked_tokens: int = 1) -> None:
         self._device, self._layout, self._checked_tokens = device, layout, checked_tokens
         self._ffn_layout = replace(layout, split=replace(layout.split, tp=ffn_gpus)) if ffn_gpus else layout
-        self.tokens = CostGrid(partial(self._rows, self._tokens), _TOKENS)
+        self._own = CostGrid(partial(self._rows, self._tokens), _TOKENS)
+        self._shared_experts = CostGrid(partial(self._rows, self._experts), _ALL_RANKS_TOKENS)
         self.head = CostGrid(partial(self._rows, self._head), _SEQUENCES)
         self.decode = CostGrid(partial(self._rows, self._decode), _SEQUENCES, _CONTEXTS)
         self.prompt = CostGrid(partial(self._rows, self._prompt), _PROMPTS)
         """The attention of one whole prompt."""
+        self.cached = CostGrid(self._cached_rows, _CHUNKS, _CONTEXTS)
+        """What the attention of a chunk of new tokens adds, for the tokens that were cached before it."""
         self.sends = [CostGrid(partial(self._rows, partial(self._send, gpus)), _TOKENS) for gpus in (2, 1)]
         """A GPU's share of the tokens' activations, to a GPU in its node and to one in another."""
+
+    def matrices(self, tokens: Floats, all_ranks_tokens: Floats) -> tuple[Floats, Floats]:
+        """The kernels that depend on the count of tokens alone, and the part that a small step has too."""
+
+        def whole_and_small(grid: CostGrid, counts: Floats) -> Floats:
+            both = np.concatenate([counts, np.minimum(counts, _SMALL_STEP_TOKENS)])
+            return grid.at(both).reshape(2, len(counts), -1)
+
+        found = whole_and_small(self._own, tokens)
+        if self._layout.ranks > 1:
+            found += whole_and_small(self._shared_experts, np.maximum(all_ranks_tokens, 1))
+        return found[0], found[1, :, :PARTS]
 
     def _send(self, gpus_per_node: int, tokens: int) -> list[_Placed]:
         layout = self._layout
@@ -157,6 +177,10 @@ class Tables:
             *_placed(feeding, Column.FEED_FORWARD, Column.FEED_FORWARD_COLLECTIVES),
         ]
 
+    def _experts(self, tokens: int) -> list[_Placed]:
+        calls = self._layers(lambda layer: lowering.expert_calls(self._layout, layer, tokens))
+        return _placed(calls, Column.FEED_FORWARD, Column.FEED_FORWARD_COLLECTIVES)
+
     def _head(self, rows: int) -> list[_Placed]:
         return _placed(lowering.head_calls(self._layout, rows), Column.HEAD, Column.HEAD)
 
@@ -167,6 +191,14 @@ class Tables:
         batch = share(_PREFILL_BATCH_TOKENS, length)
         placed = self._attention(Sequences(batch, length, length), Column.PREFILL_ATTENTION)
         return [(Call(kernel, dtype, count / batch), column) for (kernel, dtype, count), column in placed]
+
+    def _chunk(self, new: int, cached: int) -> list[_Placed]:
+        return self._attention(Sequences(1, new, new + cached), Column.PREFILL_ATTENTION)
+
+    def _cached_rows(self, nodes: list[tuple[int, ...]]) -> Floats:
+        alone = [(new, 0) for new, _ in nodes]
+        after, without = np.split(self._rows(self._chunk, [*nodes, *alone]), 2)
+        return np.maximum(after - without, 0)  # type: ignore[no-any-return]
 
     def _attention(self, work: Sequences, column: Column) -> list[_Placed]:
         calls = self._layers(lambda layer: lowering.attention_calls(self._layout, layer, work))
@@ -200,7 +232,7 @@ class Tables:
                 _described(costs, gpu, dtype), uses.values(), strict=True
             ):
                 for row, column, count in places:
-                    row[column] += count * time_ms
+                    row[column] += count * (described[0] if column == _ALL_TO_ALL else time_ms)
                     for at, value in enumerate(described, start=PARTS):
                         row[at] += count * value
         return np.array(rows)
@@ -233,11 +265,12 @@ def _placed(calls: Iterable[Call], matrices: int, collectives: int) -> list[_Pla
     So those go to POINTWISE, as the time to stream their data once. A multiple of that is learned.
     """
     columns = {Collective: collectives, Moe: Column.EXPERTS, Gemm: matrices}
-    return [
-        (call, _POINTWISE if _is_router(call.kernel) else columns.get(type(call.kernel), _POINTWISE))
-        for call in calls
-    ]
 
+    def column(kernel: Kernel) -> int:
+        if type(kernel) is Gemm and kernel.n <= _WIDEST_ROUTER:
+            return _POINTWISE
+        if type(kernel) is Collective and kernel.kind == "all_to_all":
+            return _ALL_TO_ALL
+        return columns.get(type(kernel), _POINTWISE)
 
-def _is_router(kernel: Kernel) -> bool:
-    return type(kernel) is Gemm and kernel.n <= _WIDEST_ROUTER
+    return [(call, column(call.kernel)) for call in calls]

@@ -14,7 +14,7 @@ from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.llm.precision import is_unpacked
 from gpucast_models.workloads.llm_serving.learned import LearnedServing
-from gpucast_models.workloads.llm_serving.tables import PARTS, Column
+from gpucast_models.workloads.llm_serving.tables import COMMUNICATION, PARTS, Column
 
 # How far an interval's ends move out, as logarithms that add in quadrature. These are judgements.
 _COUNTED = math.log(1.7)
@@ -63,7 +63,7 @@ def trust_in(
     elif not has_runs["runtime"]:
         text = f"No serving run was measured on {gpu.name}. The engine's overheads are other GPUs'."
         doubts.append((0, Notice("transferred", text)))
-    linked = shares[Column.COLLECTIVES] + shares[Column.FEED_FORWARD_COLLECTIVES]
+    linked = shares[COMMUNICATION].sum()
     if gpu.link == "pcie" and linked > _NOTICED_SHARE:
         text = (
             f"With {gpu.name}, tensor parallelism goes over PCIe, whose speed depends on the server. "
