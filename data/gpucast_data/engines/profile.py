@@ -17,13 +17,15 @@ from gpucast_data.llm.parallelism import Flaws, Parallelism
 from gpucast_data.llm.parts import share
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
-from gpucast_data.workloads.cluster import check_joinable, host_gpus
+from gpucast_data.workloads.cluster import check_joinable, host_gpus, linked_gpus
 from gpucast_data.workloads.llm_inference import LlmServer
+from gpucast_data.workloads.prefill_pool import Phase
 
 TORCH_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "tf32": "float32"}
 Flags = dict[str, object]
-"""True is a switch, and what is false is left out."""
+"""True is a switch, a list repeats its flag, and what is false is left out."""
 
+DEEPEP_CAPABILITY = 90
 _VENDORS = ("nvidia", "amd", "intel")
 _SPARSE_ATTENTION_CAPABILITY = 90
 # AWQ's and GPTQ's experts have their groups halved, down to this, until they fit a GPU's part.
@@ -56,7 +58,27 @@ class Setup(NamedTuple):
 
     @property
     def nodes(self) -> int:
-        return share(self.server.gpus, host_gpus(self.gpu, self.server.gpus_per_node))
+        """Engines put as many GPUs on each, and a dp group lies within one node or fills several."""
+        gpus, group = self.server.gpus, self.server.tp * self.server.pp
+        most = min(host_gpus(self.gpu, self.server.gpus_per_node), gpus)
+        return gpus // next(n for n in range(most, 0, -1) if gpus % n == 0 and not (n % group and group % n))
+
+    @property
+    def balances_experts(self) -> bool:
+        return self.server.balanced_experts and self.server.ep > 1
+
+    @property
+    def spare_experts(self) -> int:
+        """The copies that give every GPU as many experts."""
+        return -self.model.experts % self.server.ep
+
+    @property
+    def dispatches_over_network(self) -> bool:
+        """Whether tokens go to their experts in other nodes, by a library that needs even shares of them."""
+        server = self.server
+        is_wide = server.dp > 1 and server.ep == self.split.expert_hosts
+        is_even = self.balances_experts or not self.spare_experts
+        return is_wide and is_even and server.ep > linked_gpus(self.gpu, server.gpus_per_node)
 
 
 class Limits(NamedTuple):
@@ -96,6 +118,7 @@ class LaunchSettings(NamedTuple):
     longest_tokens: int
     room: Room
     cache_bytes: int
+    phase: Phase = "both"
 
 
 class EngineProfile(ABC):
@@ -115,6 +138,11 @@ class EngineProfile(ABC):
     """For each model type that it no longer runs, the last release that did."""
     prefill_first: ClassVar[bool] = False
     """It stops decoding while there is a prompt to prefill."""
+    block_tokens: ClassVar[int]
+    """The tokens in a page of the cache."""
+    reserved_output: ClassVar[tuple[float, float]]
+    """The share of the output still to come for which it keeps room as it admits a request: at first or
+    after a preemption, and once settled."""
 
     @abstractmethod
     def default_limits(self, gpu: Gpu) -> Limits: ...
@@ -231,9 +259,8 @@ class EngineProfile(ABC):
         flags = {**setup.split.flags(server.backend, model), **own_flags}
         is_own = setup.dtype == model.dtype or self.converts(setup)
         name = (model.served_as or "MODEL") if is_own else f"{setup.dtype.upper()}_CHECKPOINT"
-        given = (
-            f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in flags.items() if value
-        )
+        pairs = ((flag, one) for flag, it in flags.items() for one in (it if isinstance(it, list) else [it]))
+        given = (f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in pairs if value)
         # A folder's name may start like a flag.
         return shlex.join([*program, f"./{name}" if name.startswith("-") else name, *given])
 

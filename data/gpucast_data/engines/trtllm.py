@@ -1,6 +1,7 @@
 """TensorRT-LLM, read from ``commands/serve.py``, ``llmapi/llm_args.py`` and its table of formats by GPU."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from gpucast_data.engines.profile import EngineProfile, Flags, LaunchSettings, Limits, Room, Setup
@@ -21,6 +22,8 @@ class Trtllm(EngineProfile):
         **dict.fromkeys(("nvfp4", "mxfp8"), 100),
     }
     loads_as = ()
+    # Its default policy, GUARANTEED_NO_EVICT, admits a request only with room for all its output.
+    block_tokens, reserved_output = 32, (1, 1)
 
     def default_limits(self, gpu: Gpu) -> Limits:
         return Limits(8192, 2048)
@@ -30,7 +33,7 @@ class Trtllm(EngineProfile):
 
     def words(self, setup: Setup, launch: LaunchSettings) -> tuple[Sequence[str], Flags] | None:
         server = setup.server
-        if server.offload_weights_gib or server.speculative_tokens:
+        if server.offload_weights_gib:
             return None
         # Across nodes, srun or mpirun starts the launcher once for each GPU.
         return ("trtllm-llmapi-launch",) * (setup.nodes > 1) + ("trtllm-serve",), {
@@ -43,4 +46,19 @@ class Trtllm(EngineProfile):
             "max_seq_len": launch.longest_tokens,
             "kv_cache_free_gpu_memory_fraction": server.gpu_memory_utilization
             and min(round(launch.cache_bytes / (launch.room.free - launch.room.fixed), 3), 0.99),
+            "server_role": {"prefill": "CONTEXT", "decode": "GENERATION"}.get(launch.phase),
+            "set": [f"{path}={json.dumps(value)}" for path, value in _settings(setup, launch)],
         }
+
+
+def _settings(setup: Setup, launch: LaunchSettings) -> Iterator[tuple[str, object]]:
+    """What has no flag of its own, by its path in ``LlmArgs``."""
+    if drafted := setup.server.speculative_tokens:
+        model = (setup.draft and setup.draft.served_as) or "DRAFT_MODEL"
+        drafter = {"decoding_type": "Draft_Target" if setup.draft else "Eagle3", "speculative_model": model}
+        yield "speculative_config", {**drafter, "max_draft_len": drafted}
+    if setup.balances_experts:
+        slots = setup.model.experts + setup.spare_experts
+        yield "moe_config.load_balancer", {"num_slots": slots, "layer_updates_per_iter": 1}
+    if launch.phase != "both":
+        yield "cache_transceiver_config", {"backend": "DEFAULT"}

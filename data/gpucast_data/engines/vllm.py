@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from gpucast_data.engines.profile import (
+    DEEPEP_CAPABILITY,
     TORCH_DTYPES,
     EngineProfile,
     Flags,
@@ -24,6 +25,7 @@ from gpucast_data.llm.architecture import Architecture
 from gpucast_data.llm.parallelism import Flaws, Parallelism
 from gpucast_data.llm.parts import share
 from gpucast_data.schema.errors import InputError
+from gpucast_data.workloads.prefill_pool import Phase
 
 _UNSTABLE_IN_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _WITHOUT_PIPELINE = ("idefics3", "mamba2", "smolvlm")
@@ -38,6 +40,7 @@ _VOCAB_PADDING = 64
 class Vllm(EngineProfile):
     name, release = "vLLM", "0.36.0"
     least_capability = 75
+    block_tokens, reserved_output = 16, (0, 0)
     cache_names: ClassVar = {
         "fp8": "fp8",
         "int8": "int8_per_token_head",
@@ -138,19 +141,44 @@ class Vllm(EngineProfile):
             "model": (draft and draft.served_as) or "DRAFT_MODEL",
             "num_speculative_tokens": server.speculative_tokens,
         }
+        role = {"prefill": "kv_producer", "decode": "kv_consumer"}.get(launch.phase)
+        all_to_all = _all_to_all(setup, launch.phase)
+        # Pooling by the mean cannot be done in chunks.
+        tokens = max(launch.limits.tokens, launch.longest_tokens * (not model.generates))
+        if all_to_all == "deepep_low_latency":  # It holds buffers for a whole step from every rank.
+            tokens = min(tokens, launch.limits.requests * (1 + server.speculative_tokens))
         return ("vllm", "serve"), {
-            "distributed-executor-backend": setup.nodes > 1 and "ray",
+            **_across_nodes(setup),
+            "all2all-backend": all_to_all,
+            "enable-eplb": setup.balances_experts,
             "trust-remote-code": model.remote_code or bool(draft and draft.remote_code),
             "dtype": converts and TORCH_DTYPES.get(setup.dtype),
             "quantization": converts and setup.dtype == "fp8" and "fp8_per_tensor",
             "kv-cache-dtype": self.cache_name(setup),
             "max-num-seqs": launch.limits.requests,
-            # Pooling by the mean cannot be done in chunks.
-            "max-num-batched-tokens": max(
-                launch.limits.tokens, launch.longest_tokens * (not model.generates)
-            ),
+            "max-num-batched-tokens": max(tokens, model.whole_item_tokens),
             "max-model-len": launch.longest_tokens,
             "gpu-memory-utilization": server.gpu_memory_utilization,
             "cpu-offload-gb": server.offload_weights_gib,
             "speculative-config": server.speculative_tokens and json.dumps(drafter),
+            "kv-transfer-config": role and json.dumps({"kv_connector": "NixlConnector", "kv_role": role}),
         }
+
+
+def _across_nodes(setup: Setup) -> Flags:
+    if setup.nodes == 1:
+        return {}
+    if setup.server.dp == 1:
+        return {"distributed-executor-backend": "ray"}
+    return {"nnodes": setup.nodes, "node-rank": "NODE_RANK", "master-addr": "FIRST_NODE"}
+
+
+def _all_to_all(setup: Setup, phase: Phase) -> str | None:
+    """Left to itself across nodes, it sends every token to every GPU."""
+    if not setup.dispatches_over_network:
+        return None
+    if setup.gpu.vendor == "amd":
+        return "mori"
+    if (capability(setup.gpu) or 0) < DEEPEP_CAPABILITY:
+        return None
+    return {"prefill": "deepep_high_throughput", "decode": "deepep_low_latency", "both": "deepep_v2"}[phase]

@@ -11,7 +11,7 @@ from gpucast_data.kernels.attention import KV_BYTES
 from gpucast_data.kernels.options import option
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.cluster import MAX_GPUS, MAX_WAYS, LlmOnCluster, ways
-from gpucast_data.workloads.prefill_pool import PrefillPool, prefill_field
+from gpucast_data.workloads.prefill_pool import PrefillPool, can_hand_over, prefill_field
 
 if TYPE_CHECKING:
     from gpucast_data.llm.parallelism import Parallelism
@@ -59,6 +59,9 @@ class LlmServer(LlmOnCluster):
     ep: int = ways("Ways that the experts are dealt out, among the tp times dp GPUs.")
     balanced_experts: bool = declare(
         "boolean", "The engine moves experts so that GPUs get even loads, as EPLB does.", False
+    )
+    router: str = declare(
+        "string", "How requests are dealt to replicas and dp groups.", "least_loaded", choices=ROUTERS
     )
     batching: str = declare(
         "string",
@@ -141,20 +144,21 @@ class LlmServer(LlmOnCluster):
 
 @dataclass(frozen=True, kw_only=True)
 class LlmPools(LlmServer):
-    """A whole deployment: its replicas, their router, and any pool that prefills for them."""
+    """A whole deployment: its replicas, and any pool that prefills for them."""
 
     replicas: int = size(
         "Servers behind one router. The load and the throughput are those of them all.", 1, maximum=MAX_GPUS
-    )
-    router: str = declare(
-        "string", "How requests are dealt to the replicas.", "least_loaded", choices=ROUTERS
     )
     prefill: PrefillPool | None = prefill_field()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.batching == "static" and self.prefill:
-            raise InputError("prefill", "A static batch has no separate prefill pool. Leave one of them out.")
+        if self.prefill and not can_hand_over(self.prefill.tp, self.tp):
+            raise InputError(
+                "prefill.tp",
+                f"Engines move a cache only where one pool's tp divides the other's, got {self.prefill.tp} "
+                f"for prefill and {self.tp} for decode.",
+            )
 
     @property
     def all_gpus(self) -> int:
@@ -173,7 +177,38 @@ class LlmPools(LlmServer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlmInference(LlmPools):
+class TrafficShape:
+    """How requests differ, and what they share."""
+
+    length_cv: float = declare("number", "The lengths' deviation over their mean.", 0.0, minimum=0, maximum=5)
+    system_prompt_tokens: int = size(
+        "Of input_tokens, those that requests share.", 0, minimum=0, maximum=MAX_TOKENS
+    )
+    system_prompts: int = size("How many different system prompts there are.", 1, maximum=MAX_REQUESTS)
+    turns: int = size(
+        "Requests in a conversation. Each later one adds the last answer and a message as long as the first.",
+        1,
+        maximum=1000,
+    )
+    turn_gap_s: float = declare(
+        "number", "From one turn's arrival to the next's, at a given rate.", 30.0, minimum=0, maximum=86_400
+    )
+    samples: int = size("Outputs generated for each prompt.", 1, maximum=1024)
+
+    def check_shape(self, input_tokens: int) -> None:
+        if self.system_prompt_tokens >= input_tokens:
+            raise InputError(
+                "system_prompt_tokens",
+                f"system_prompt_tokens is a part of input_tokens ({input_tokens:,}), so it must be fewer, "
+                f"got {self.system_prompt_tokens:,}.",
+            )
+        if self.system_prompts > 1 and not self.system_prompt_tokens:
+            message = "system_prompt_tokens is required with system_prompts."
+            raise InputError("system_prompt_tokens", message, "missing_field")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlmInference(TrafficShape, LlmPools):
     """Serving an LLM: latency, throughput, memory, energy and cost."""
 
     input_tokens: int = size("Tokens in each prompt.", maximum=MAX_TOKENS)
@@ -190,10 +225,10 @@ class LlmInference(LlmPools):
         minimum=1e-6,
         maximum=1_000_000,
     )
-    requests_per_client: float = declare(
+    requests_per_client: float | None = declare(
         "number",
-        "Clients start together, so their first requests queue. Give a large number for a steady state.",
-        10.0,
+        "Clients start together and send so many each, as in a benchmark. By default a steady state.",
+        None,
     )
     equal_lengths: bool = declare(
         "boolean", "Every request has exactly these lengths, so clients stay in step with each other.", False
@@ -203,7 +238,13 @@ class LlmInference(LlmPools):
         super().__post_init__()
         if self.rate_rps and self.concurrency > 1:
             raise InputError("rate_rps", "Give rate_rps or concurrency, not both.")
-        if self.rate_rps and self.batching == "static":
+        self.check_shape(self.input_tokens)
+        if self.prefix_cache_hit_rate and (self.system_prompt_tokens or self.turns > 1):
             raise InputError(
-                "rate_rps", "A static batch has no arrivals. Give concurrency, the batch's size."
+                "prefix_cache_hit_rate",
+                "system_prompt_tokens and turns say what is cached, so leave prefix_cache_hit_rate out.",
             )
+        fields = fields_of(LlmInference)
+        for name in ("rate_rps", "prefill", *fields_of(TrafficShape)) if self.batching == "static" else ():
+            if getattr(self, name) != fields[name].default:
+                raise InputError(name, f"{name} needs continuous batching. Leave out one or the other.")

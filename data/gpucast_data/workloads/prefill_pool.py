@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from gpucast_data.fields import Field, declare, fields_of, read_fields, size
 from gpucast_data.gpus import resolve_gpu
@@ -13,6 +13,8 @@ from gpucast_data.io.money import price_field
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice
 from gpucast_data.workloads.cluster import MAX_GPUS, ways
+
+Phase = Literal["both", "prefill", "decode"]
 
 _EXAMPLE = "replicas=2,tp=4"
 # A comma inside a number has no name after it.
@@ -56,6 +58,10 @@ class PrefillPool:
 
 
 PREFILL_FIELDS = fields_of(PrefillPool)
+
+
+def can_hand_over(prefill_tp: int, decode_tp: int) -> bool:
+    return prefill_tp % decode_tp == 0 or decode_tp % prefill_tp == 0
 
 
 def prefill_field() -> Any:

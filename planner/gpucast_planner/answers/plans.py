@@ -4,8 +4,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 
 from gpucast_data.schema.answers import BASES, Null, PriceUsed
 from gpucast_data.schema.notices import Warned
-
-Phase = Literal["both", "prefill", "decode"]
+from gpucast_data.workloads.prefill_pool import Phase as Phase
 
 
 class ExplainedPlan(Warned):

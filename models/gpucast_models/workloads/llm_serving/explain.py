@@ -78,8 +78,8 @@ def assumptions(deployment: Deployment, asked: LlmInference) -> Iterator[str]:
     elif asked.concurrency > 1:
         lengths = "all the same" if asked.equal_lengths else "spread around those given"
         yield (
-            f"{asked.concurrency:,} clients start together and send {asked.requests_per_client:g} requests "
-            f"each, one after another, with lengths {lengths}."
+            f"{asked.concurrency:,} clients start together and send {asked.requests_per_client or 1e9:g} "
+            f"requests each, one after another, with lengths {lengths}."
         )
     yield (
         f"{deployment.profile.name} takes {memory.usable / memory.room.total:.0%} of each GPU's memory, runs "

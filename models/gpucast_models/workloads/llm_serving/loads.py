@@ -31,7 +31,7 @@ def load_of(deployment: Deployment, asked: LlmInference, concurrency: Value, run
         output_tokens=output_tokens(deployment, asked),
         concurrency=concurrency,
         running=running,
-        requests_per_client=asked.requests_per_client,
+        requests_per_client=asked.requests_per_client or 1e9,
         static=asked.batching == "static",
         equal_lengths=asked.equal_lengths,
         prefill_first=deployment.profile.prefill_first,
