@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucast_data.engines import PROFILES
-from gpucast_data.engines.profile import LaunchSettings, Limits, Setup
+from gpucast_data.engines.profile import LaunchSettings, Limits, Phase, Setup
 from gpucast_data.gpus import Gpu
 from gpucast_data.kernels.base import Value
 from gpucast_data.kernels.collective import DEFAULT_NETWORK_GBPS
@@ -18,7 +18,7 @@ from gpucast_data.llm.parallelism import Parallelism
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
 from gpucast_data.workloads.cluster import linked_gpus, spans_a_rack
-from gpucast_data.workloads.llm_inference import LlmServer
+from gpucast_data.workloads.llm_inference import LlmPools, LlmServer
 from gpucast_models.bundle.family import gpu_key
 from gpucast_models.kernels.device import Device
 from gpucast_models.kernels.predictor import KernelPredictor, check_cap
@@ -78,7 +78,7 @@ class Deployment:
         ran: bool = False,
     ) -> None:
         check_cap(gpu, server.power_limit_w or 0)
-        self.predictor, self.gpu, self.server = predictor, gpu, server
+        self.predictor, self.gpu, self.server, self.ran = predictor, gpu, server, ran
         self.learned = learned or predictor.cached(learned_from)(PART.read(predictor.bundle))
         self.profile = PROFILES[server.backend]
         self.model = self._loaded(server.model)
@@ -111,6 +111,16 @@ class Deployment:
                 message = f"{reason} Give fewer than {server.max_batch}, or leave it out."
                 raise InputError("max_batch", message, "unsupported")
 
+    def prefill_pool(self) -> "Deployment | None":
+        """One replica of the pool that prefills for this one, if there is such a pool."""
+        if not (isinstance(self.server, LlmPools) and self.server.prefill):
+            return None
+        gpu, server = self.server.prefill_server(self.gpu)
+        try:
+            return Deployment(self.predictor, gpu, server, self.learned, ran=self.ran)
+        except InputError as error:
+            raise error.about("For prefill", "prefill") from error
+
     @cached_property
     def memory(self) -> ServerMemory:
         return memory_of(self.setup, self.layout, self.draft, self.learned.overheads)
@@ -141,7 +151,7 @@ class Deployment:
             return self.max_batch
         return min(self.max_batch, max(blocks.in_cache // blocks.per_request, 1))
 
-    def command(self, max_batch: int, tokens: int) -> str | None:
+    def command(self, max_batch: int, tokens: int, phase: Phase = "both") -> str | None:
         """What starts this replica, for requests of up to ``tokens``, and longer ones where there is room."""
         # An engine does not start unless the cache holds one request of the longest length.
         worst, model = self.worst_memory, self.model
@@ -149,7 +159,7 @@ class Deployment:
         wanted = held if model.generates else min(held, self.max_batched_tokens)
         longest = min(max(wanted, tokens), model.max_positions or tokens)
         limits = Limits(self.max_batched_tokens, max_batch)
-        launch = LaunchSettings(limits, longest, self.memory.room, self.memory.cache)
+        launch = LaunchSettings(limits, longest, self.memory.room, self.memory.cache, phase)
         return self.profile.command(self.setup, launch)
 
     @cached_property
