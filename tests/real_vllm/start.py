@@ -1,8 +1,10 @@
 """Takes ``vllm serve`` commands as far as they go without a GPU: ``python start.py CASES ANSWERS``.
 
-CASES has the cache's bytes by command. An answer has vLLM's ``refusal``, or the settings that it came to.
+CASES has the cache's bytes by command, or 0 for no layers. An answer has vLLM's ``refusal``, or the
+settings that it came to.
 """
 
+import copy
 import json
 import shlex
 import sys
@@ -30,9 +32,11 @@ PARSER = make_arg_parser(FlexibleArgumentParser())
 
 def configured(command):
     """A folder with only a config has no tokenizer, and no processor for images."""
+    command = command.replace("NODE_RANK", "0").replace("FIRST_NODE", "127.0.0.1")
     arguments = PARSER.parse_args(
         [*shlex.split(command)[2:], "--skip-tokenizer-init", "--language-model-only"]
     )
+    arguments = copy.deepcopy(arguments)  # vLLM fills in the parser's own default objects.
     arguments.model = arguments.model_tag
     validate_parsed_serve_args(arguments)
     return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -68,16 +72,33 @@ def started(command, cache_bytes):
     return {
         "tp": split.tensor_parallel_size,
         "pp": split.pipeline_parallel_size,
-        "ep": split.tensor_parallel_size if split.enable_expert_parallel else 1,
+        "dp": split.data_parallel_size,
+        "ep": split.tensor_parallel_size * split.data_parallel_size if split.enable_expert_parallel else 1,
         "max_batched_tokens": scheduler.max_num_batched_tokens,
         "max_batch": scheduler.max_num_seqs,
         "share": config.cache_config.resolved_gpu_memory_utilization,
     }
 
 
+def spread(command):
+    """Only the settings of a server on many nodes: its layers need libraries that are built for a GPU."""
+    config = configured(command)
+    split, drafter, transfer = config.parallel_config, config.speculative_config, config.kv_transfer_config
+    return {
+        "tp": split.tensor_parallel_size,
+        "dp": split.data_parallel_size,
+        "ep": split.tensor_parallel_size * split.data_parallel_size if split.enable_expert_parallel else 1,
+        "gpus_on_a_node": split.data_parallel_size_local * split.world_size // split.nnodes_within_dp,
+        "all_to_all": split.all2all_backend,
+        "spare_experts": split.eplb_config.num_redundant_experts if split.enable_eplb else None,
+        "drafts": drafter and [drafter.method, drafter.num_speculative_tokens],
+        "role": transfer and transfer.kv_role,
+    }
+
+
 def answer(command, cache_bytes):
     try:
-        return started(command, cache_bytes)
+        return started(command, cache_bytes) if cache_bytes else spread(command)
     except (Exception, SystemExit):
         return {"refusal": traceback.format_exc()}
 

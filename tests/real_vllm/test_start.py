@@ -66,6 +66,16 @@ CONFIGS = {
     "experts-blocks": config(*MOE, **EXPERTS, quantization_config=BLOCKS),
     "experts-groups": config(*MOE, **EXPERTS, quantization_config=GROUPS),
     "experts-awq": config(*MOE, **EXPERTS, quantization_config=AWQ, dtype="float16"),
+    "latent": config(
+        "deepseek_v3",
+        "DeepseekV3ForCausalLM",
+        num_key_value_heads=32,
+        head_dim=None,
+        n_routed_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=256,
+        num_nextn_predict_layers=1,
+    ),
     "windows": config("gemma3_text", "Gemma3ForCausalLM", sliding_window=1024, num_hidden_layers=18),
     "recurrent": config(
         "qwen3_5_text",
@@ -100,20 +110,24 @@ def deployed(tmp_path_factory):
 def ask_vllm(launcher, folder, gpu, commands):
     """``commands`` has a deployment for each, and vLLM is given the least cache that it expects."""
     asked, answered = (folder / f"{gpu.name}-{name}.json" for name in ("cases", "answers"))
-    caches = {command: one.worst_memory.cache or one.memory.cache for command, one in commands.items()}
+    caches = {
+        command: (one.worst_memory.cache or one.memory.cache) * (one.server.dp == 1)
+        for command, one in commands.items()
+    }
     asked.write_text(json.dumps(caches))
     card = {"name": gpu.name, "capability": capability(gpu), "memory_bytes": gpu.memory_bytes}
     settings = {"CARD": json.dumps(card | {"count": host_gpus(gpu, None)}), "VLLM_CACHE_ROOT": str(folder)}
+    settings["VLLM_HOST_IP"] = "127.0.0.1"
     script = Path(__file__).with_name("start.py")
     subprocess.run([launcher, sys.executable, script, asked, answered], env=os.environ | settings, check=True)
     return json.loads(answered.read_text())
 
 
 @pytest.fixture(scope="module")
-def vllm(program, tmp_path_factory, planned, refused, plain):
+def vllm(program, tmp_path_factory, planned, refused, plain, wide):
     """vLLM's answer to a deployment's command. It is slow to import, so all are asked for at once."""
     by_gpu = defaultdict(dict)
-    for deployment, command in (*planned, *refused, *plain):
+    for deployment, command in (*planned, *refused, *plain, *wide):
         by_gpu[deployment.gpu][command] = deployment
     ask = partial(ask_vllm, program("with-vllm"), tmp_path_factory.mktemp("answers"))
     with ThreadPoolExecutor(2) as pool:
@@ -123,7 +137,7 @@ def vllm(program, tmp_path_factory, planned, refused, plain):
 
 def seeded_plans():
     rng = random.Random(0)
-    for model in [*CONFIGS] * 5:
+    for model in [name for name in CONFIGS if name != "latent"] * 5:
         gpu = rng.choice(GPUS)
         settings = [
             {},
@@ -161,7 +175,7 @@ def planned(deployed):
         for row in answer.get("pools") or [answer["choice"]]:
             # A command for another checkpoint names no folder to read.
             if "_CHECKPOINT" not in row["command"]:
-                split = {name: row[name] for name in ("tp", "pp", "ep")}
+                split = {name: row[name] for name in ("tp", "pp", "dp", "ep") if name in row}
                 printed[row["command"], gpu] = deployed(
                     model, gpu, **serving | split | {"dtype": row["dtype"]}
                 )
@@ -173,7 +187,37 @@ def test_vllm_takes_every_command_that_plans_print(planned, vllm):
     for deployment, command in planned:
         answer, server = vllm(deployment, command), deployment.server
         assert "refusal" not in answer, f"{deployment.gpu.name}: {command}\n{answer['refusal']}"
-        assert (answer["tp"], answer["pp"], answer["ep"]) == (server.tp, server.pp, server.ep)
+        assert (answer["tp"], answer["dp"], answer["ep"]) == (server.tp, server.dp, server.ep)
+        assert answer.get("pp", 1) == server.pp
+
+
+MTP = {"speculative_tokens": 2, "acceptance_rate": 0.8}
+# A model, its GPU, fields and phase, and what vLLM must make of the command.
+WIDE = [
+    ("latent", "h100-sxm", {"dp": 8, "ep": 8} | MTP, "both", {"gpus_on_a_node": 8, "drafts": ["mtp", 2]}),
+    ("latent", "h100-sxm", {"dp": 16, "ep": 16}, "both", {"gpus_on_a_node": 8, "all_to_all": "deepep_v2"}),
+    ("latent", "h100-sxm", {"dp": 16, "ep": 16}, "prefill", {"role": "kv_producer"}),
+    ("latent", "h100-sxm", {"dp": 32, "ep": 32} | MTP, "decode", {"all_to_all": "deepep_low_latency"}),
+    ("latent", "h100-sxm", {"tp": 16, "dp": 2, "ep": 32}, "both", {"gpus_on_a_node": 8}),
+    ("latent", "gb200", {"dp": 72, "ep": 72, "balanced_experts": True}, "decode", {"spare_experts": 32}),
+    ("experts", "h100-sxm", {"tp": 4, "dp": 3, "ep": 12}, "both", {"gpus_on_a_node": 4}),
+    ("experts", "gb200", {"tp": 2, "dp": 4}, "decode", {"gpus_on_a_node": 4, "role": "kv_consumer"}),
+    ("dense", "h100-sxm", {"tp": 2, "dp": 2}, "both", {"gpus_on_a_node": 4, "role": None}),
+]
+
+
+@pytest.fixture(scope="module")
+def wide(deployed):
+    servers = [(deployed(model, gpu, ran=False, **fields), phase) for model, gpu, fields, phase, _ in WIDE]
+    return [(one, one.command(64, 2000, phase)) for one, phase in servers]
+
+
+@pytest.mark.parametrize("at", range(len(WIDE)))
+def test_vllm_reads_a_wide_or_split_command_as_we_mean_it(at, wide, vllm):
+    (deployment, command), meant = wide[at], WIDE[at][-1]
+    answer, server = vllm(deployment, command), deployment.server
+    assert "refusal" not in answer, f"{command}\n{answer['refusal']}"
+    assert answer | meant | {"tp": server.tp, "dp": server.dp, "ep": server.ep} == answer
 
 
 REFUSED = [

@@ -64,6 +64,13 @@ class Setup(NamedTuple):
         return gpus // next(n for n in range(most, 0, -1) if gpus % n == 0 and not (n % group and group % n))
 
     @property
+    def drafter(self) -> str | None:
+        """What an engine is told to draft with. None for the model's own layers of multi-token prediction."""
+        if self.draft is None and self.model.drafts_itself:
+            return None
+        return (self.draft and self.draft.served_as) or "DRAFT_MODEL"
+
+    @property
     def balances_experts(self) -> bool:
         return self.server.balanced_experts and self.server.ep > 1
 

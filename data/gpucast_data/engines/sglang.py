@@ -117,7 +117,7 @@ class Sglang(EngineProfile):
         if drafted := server.speculative_tokens:
             flags |= {
                 "speculative-algorithm": "STANDALONE" if draft else "EAGLE",
-                "speculative-draft-model-path": (draft and draft.served_as) or "DRAFT_MODEL",
+                "speculative-draft-model-path": setup.drafter,
                 "speculative-num-steps": drafted,
                 "speculative-eagle-topk": 1,
                 "speculative-num-draft-tokens": drafted + 1,

@@ -54,9 +54,9 @@ class Trtllm(EngineProfile):
 def _settings(setup: Setup, launch: LaunchSettings) -> Iterator[tuple[str, object]]:
     """What has no flag of its own, by its path in ``LlmArgs``."""
     if drafted := setup.server.speculative_tokens:
-        model = (setup.draft and setup.draft.served_as) or "DRAFT_MODEL"
-        drafter = {"decoding_type": "Draft_Target" if setup.draft else "Eagle3", "speculative_model": model}
-        yield "speculative_config", {**drafter, "max_draft_len": drafted}
+        kind = "Draft_Target" if setup.draft else "Eagle3" if setup.drafter else "MTP"
+        model = {"speculative_model": setup.drafter} if setup.drafter else {}
+        yield "speculative_config", {"decoding_type": kind, **model, "max_draft_len": drafted}
     if setup.balances_experts:
         slots = setup.model.experts + setup.spare_experts
         yield "moe_config.load_balancer", {"num_slots": slots, "layer_updates_per_iter": 1}

@@ -138,7 +138,7 @@ class Vllm(EngineProfile):
     def words(self, setup: Setup, launch: LaunchSettings) -> tuple[Sequence[str], Flags]:
         server, model, draft, converts = setup.server, setup.model, setup.draft, self.converts(setup)
         drafter = {
-            "model": (draft and draft.served_as) or "DRAFT_MODEL",
+            **({"model": setup.drafter} if setup.drafter else {"method": "mtp"}),
             "num_speculative_tokens": server.speculative_tokens,
         }
         role = {"prefill": "kv_producer", "decode": "kv_consumer"}.get(launch.phase)

@@ -115,6 +115,8 @@ class Architecture:
     served_as: str | None = field(default=None, compare=False)
     # Loading it runs the checkpoint's own code.
     remote_code: bool = field(default=False, compare=False)
+    # Its checkpoint has layers for multi-token prediction.
+    drafts_itself: bool = field(default=False, compare=False)
     # What every answer about the model carries.
     warnings: tuple[Notice, ...] = field(default=(), compare=False)
     model_type: str

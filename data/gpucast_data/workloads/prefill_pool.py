@@ -81,7 +81,7 @@ def read_prefill(value: object) -> PrefillPool:
     if isinstance(value, PrefillPool):
         return value
     try:
-        given = _from_text(value) if isinstance(value, str) else value
+        given = prefill_pairs(value) if isinstance(value, str) else value
         if isinstance(given, Mapping):
             return PrefillPool(**read_fields(PREFILL_FIELDS, given, "prefill"))
     except InputError as error:
@@ -89,8 +89,8 @@ def read_prefill(value: object) -> PrefillPool:
     raise InputError("prefill", f"prefill must be an object, or pairs like {_EXAMPLE}, got {shown(value)}.")
 
 
-def _from_text(text: str) -> object:
-    """None if it is not made of pairs."""
+def prefill_pairs(text: str) -> object:
+    """The unchecked fields in a text. None if it is not made of pairs."""
     text = text.strip()
     if text.startswith('{"'):
         return parse_json(text, "prefill")

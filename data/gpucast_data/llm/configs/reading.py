@@ -58,6 +58,7 @@ def read_config(source: Mapping[str, Any], facts: Mapping[str, Any] | None = Non
         name=model_type,
         model_type=model_type,
         remote_code=outer.flag("remote") and (facts is not None or "auto_map" in source),
+        drafts_itself=bool(text.count("draft_layers") or outer.count("draft_layers")),
         generates=head.generates,
         hidden=hidden,
         vocab=text.size("vocab"),
