@@ -12,8 +12,8 @@ from gpucast.cli.output import print_error
 from gpucast_data.schema.errors import GpucastError
 
 CommandName = Literal[
-    "predict", "compare", "rank", "slurm", "plan", "gpus", "serve", "collect", "doctor", "watch",
-    "calibrate", "tune", "data", "train", "evaluate", "promote", "ui",
+    "predict", "compare", "rank", "slurm", "plan", "cluster", "gpus", "serve", "collect", "doctor",
+    "watch", "calibrate", "tune", "data", "train", "evaluate", "promote", "ui",
 ]  # fmt: skip
 COMMANDS: tuple[CommandName, ...] = get_args(CommandName)
 
@@ -66,6 +66,8 @@ def _command(name: CommandName) -> typer.Typer | Callable[..., None]:
             from gpucast.cli.slurm import slurm as command
         case "plan":
             from gpucast.cli.plan import app as command
+        case "cluster":
+            from gpucast.cli.cluster import app as command
         case "gpus":
             from gpucast.cli.gpus import gpus as command
         case "serve":

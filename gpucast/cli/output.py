@@ -4,7 +4,8 @@ import json
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from gpucast_data.io.flattening import Row, columns_of
 from gpucast_data.io.formatting import cell_text, printable_lines, table_text
@@ -54,6 +55,7 @@ def _print_to_stderr(text: str) -> None:
 
 
 _LOG_LINE_EVERY_S = 30
+_QUIET_S = 2
 
 
 @contextmanager
@@ -76,5 +78,22 @@ def progress_on_stderr() -> Iterator[Callable[[str, int, int], None]]:
             if not console.is_terminal and (step != logged_step or now - logged_at > _LOG_LINE_EVERY_S):
                 print(f"[{done}/{total}] {step}", file=sys.stderr)
                 logged_step, logged_at = step, now
+
+        yield show
+
+
+@contextmanager
+def progress_if_long() -> Iterator[Callable[[str, int, int], None]]:
+    """The same, but quick work shows nothing."""
+    due_at = time.monotonic() + _QUIET_S
+    with ExitStack() as stack:
+
+        @cache
+        def shown() -> Callable[[str, int, int], None]:
+            return stack.enter_context(progress_on_stderr())
+
+        def show(step: str, done: int, total: int) -> None:
+            if time.monotonic() >= due_at:
+                shown()(step, done, total)
 
         yield show

@@ -7,6 +7,15 @@ from functools import partial
 from typing import cast
 
 from gpucast_data.io.json_text import parse_json
+from gpucast_data.readers.cluster.node_labels import (
+    WHOLE_GPU,
+    described,
+    gpu_amounts,
+    label_names,
+    objects,
+    part,
+    unfit_taints,
+)
 from gpucast_data.schema.answers import Answer, ErrorAnswer, failed
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.rankings import OBJECTIVE_FIELDS, Ranking
@@ -16,15 +25,6 @@ from gpucast_planner.ranking.candidates import (
     Candidate,
     RankRequest,
     read_workload,
-)
-from gpucast_planner.ranking.node_labels import (
-    WHOLE_GPU,
-    described,
-    gpu_amounts,
-    label_names,
-    objects,
-    part,
-    unfit_taints,
 )
 from gpucast_planner.ranking.outcomes import ANSWER_FIELDS, Query
 from gpucast_planner.ranking.rank import rank

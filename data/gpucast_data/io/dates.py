@@ -20,6 +20,7 @@ _EPOCH, _SPREADSHEET_EPOCH = date(1970, 1, 1), date(1899, 12, 30)
 # Stands in for a year that is not written. It has a 29 February.
 _NO_YEAR = 1904
 _MOST_SPELLINGS = 50_000
+_NO_DATE = -1
 _COMPACT = r"^((?:19|20)\d{6})[T_ -]?([0-2]\d)([0-5]\d)([0-5]\d)"
 # The last part is the monotonic reading that Go prints.
 _STAMP = (
@@ -63,10 +64,13 @@ class Instants(NamedTuple):
 
 
 class DateColumn:
-    """Takes a column's cells in batches, and reads them once it has seen them all."""
+    """Takes a column's cells in batches, and reads them once it has seen them all.
 
-    def __init__(self, name: str, place: str = "Line") -> None:
-        self._name, self._place = name, place
+    With ``skips_bad``, a cell that is no date is read as NaN and does not refuse the column.
+    """
+
+    def __init__(self, name: str, place: str = "Line", *, skips_bad: bool = False) -> None:
+        self._name, self._place, self._skips_bad = name, place, skips_bad
         self._spellings: list[_Spelling] = []
         self._codes: dict[str, int] = {}
         self._parts: list[tuple[NDArray[np.float64], NDArray[np.int32]]] = []
@@ -90,7 +94,8 @@ class DateColumn:
 
     def read(self, order: str | None = None, *, relative: bool = False) -> Instants:
         """With ``relative`` only differences matter, so neither a date nor a year is needed."""
-        spellings = self._spellings
+        if not (spellings := self._spellings):
+            return Instants(np.full(sum(len(codes) for _, codes in self._parts), np.nan), "zoned")
         first = spellings[0]
         for one in spellings:
             if bool(one.days) != bool(first.days) or not (
@@ -103,7 +108,7 @@ class DateColumn:
             starts_s += [(day - _EPOCH).days * DAY_S for day in _with_years(days)]
             is_zoned = all(one.zone in _ZONE_HOURS or isinstance(one.zone, float) for one in spellings)
             form = "zoned" if is_zoned else "yearless" if days[0].year == _NO_YEAR else "local"
-        parts, self._parts = self._parts, []
+        parts, self._parts, starts_s = self._parts, [], np.append(starts_s, np.nan)
         for seconds, codes in parts:
             seconds += starts_s[codes]
         return Instants(np.concatenate([seconds for seconds, _ in parts]), form)
@@ -119,7 +124,11 @@ class DateColumn:
                 written = _WEEKDAY.sub("", f"{before.rstrip('T:_-@ ')} {after}").strip("[](), ")
                 days = _readings(written) if written or not clock else {}
             except (ValueError, OverflowError) as error:
-                raise self._error(one, "is not a date") from error
+                if not self._skips_bad:
+                    raise self._error(one, "is not a date") from error
+                days = {}
+            if self._skips_bad and not days:
+                return _NO_DATE
             if days and clock == "mm:ss.0":
                 raise self._error(one, "has a date, and no hour or no seconds")
             self._codes[rest] = len(self._spellings)

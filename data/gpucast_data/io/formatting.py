@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
 from itertools import zip_longest
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -47,6 +48,12 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size_s:
             return f"{seconds / size_s:,.1f} {unit}"
     return f"{seconds:.3g} s"
+
+
+def iso_time(unix_s: float) -> str:
+    """``2026-05-13T14:30:00Z``."""
+    instant = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=min(max(unix_s, 0), 2**37))
+    return f"{instant:%Y-%m-%dT%H:%M:%SZ}"
 
 
 def percent(fraction: float | None) -> str:

@@ -1,7 +1,7 @@
 """A table or JSON log of any length, as batches of columns of text. Memory holds one batch at a time."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -18,6 +18,7 @@ from gpucast_data.io.formatting import size_limit
 from gpucast_data.io.json_text import MAX_NESTING, parse_json_sequence
 from gpucast_data.io.tables import (
     MAX_COLUMNS,
+    Line,
     TextTable,
     column_names,
     find_header,
@@ -28,7 +29,7 @@ from gpucast_data.io.tables import (
 from gpucast_data.io.text_files import MAX_FILE_BYTES, name_of, text_blocks
 from gpucast_data.schema.errors import InputError, shown
 
-_OPENS_JSON = re.compile(r'\s*(?:(?:#|//|```).*\n\s*)*+(?:\{|\[\s*[\]{"\[])')
+OPENS_JSON = re.compile(r'\s*(?:(?:#|//|```).*\n\s*)*+(?:\{|\[\s*[\]{"\[])')
 _REMARK = re.compile(r"^(?:#|//|```).*", re.MULTILINE)
 _OPENS_JSON_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 
@@ -44,17 +45,23 @@ def open_records(source: str | Path | bytes) -> "DelimitedLog | JsonLog":
     blocks = text_blocks(source)
     if not (first := next(blocks, "")).strip():
         raise InputError("file", f"{name_of(source)} is empty.", "unreadable_file")
-    if _OPENS_JSON.match(first):
+    if OPENS_JSON.match(first):
         return JsonLog(_REMARK.sub("", first), blocks)
     return DelimitedLog(first, blocks)
 
 
 class DelimitedLog:
-    """``head`` is the first batch, with every column."""
+    """``head`` is the first batch, with every column.
+
+    With ``skip``, rows that cannot be split do not refuse the file: it is given their lines and their fault.
+    """
 
     place = "Line"
 
-    def __init__(self, first: str, blocks: Iterator[str]) -> None:
+    def __init__(
+        self, first: str, blocks: Iterator[str], skip: Callable[[list[int], str], None] | None = None
+    ) -> None:
+        self._skip = skip
         self.separator, self._header = find_header(first)
         self._columns, self._blocks = column_names(self._header), blocks
         *above, below = f"{first}\n".split("\n", self._header.number)
@@ -74,13 +81,27 @@ class DelimitedLog:
         is_plain = rows[0] > 1 and not any(mark in text for mark in ("# ", f'{self.separator} "'))
         with suppress(pa.ArrowInvalid):
             if is_plain and len(table := self._parsed_by_arrow(text, names)) == len(rows):
-                return _batch(rows, {name: table[name].combine_chunks() for name in names})
-        grid = TextTable(
-            self.separator, self._columns, [*records_below(self._header, text, self.separator, rows[0])]
-        )
+                return trimmed_batch(rows, {name: table[name].combine_chunks() for name in names})
+        grid = TextTable(self.separator, self._columns, self._records(text, int(rows[0])))
         refuse_long_rows(grid)
         cells = {name: pa.array(texts, pa.string()) for name, texts in grid.texts(names).items()}
-        return _batch(np.array([record.number for record in grid.records], np.int32), cells)
+        return trimmed_batch(np.array([record.number for record in grid.records], np.int32), cells)
+
+    def _records(self, text: str, first_line: int) -> list[Line]:
+        if not self._skip:
+            return [*records_below(self._header, text, self.separator, first_line)]
+        try:
+            records = [*records_below(self._header, text, self.separator, first_line)]
+        except InputError:
+            records = []
+            for number, line in enumerate(text.split("\n"), first_line):
+                try:
+                    records += records_below(self._header, line, self.separator, number)
+                except InputError:
+                    self._skip([number], "a stray quotation mark")
+        width = len(self._columns)
+        self._skip([it.number for it in records if len(it.cells) > width], "more cells than the header")
+        return [it for it in records if len(it.cells) <= width]
 
     def _parsed_by_arrow(self, text: str, names: Collection[str]) -> pa.Table:
         """Many times faster, but only for rows that each have one line and every cell."""
@@ -102,7 +123,9 @@ class JsonLog:
     def __init__(self, first: str, blocks: Iterator[str]) -> None:
         self._blocks, self._count, self._line = blocks, 0, 1
         if not _OPENS_JSON_LINES.match(first):
-            first = _whole(chain([first], blocks))
+            first = whole_text(
+                chain([first], blocks), "trace", "JSON of that size must have one object a line."
+            )
         records = self._records(first)
         self._paths: dict[str, list[tuple[str, ...]]] = {}
         for path in _paths(records):
@@ -131,21 +154,20 @@ class JsonLog:
     def _batch(self, records: Sequence[Any], names: Collection[str]) -> Batch:
         self._count += len(records)
         cells = {name: pc.coalesce(*(_texts(records, path) for path in self._paths[name])) for name in names}
-        return _batch(np.arange(self._count - len(records), self._count, dtype=np.int32) + 1, cells)
+        return trimmed_batch(np.arange(self._count - len(records), self._count, dtype=np.int32) + 1, cells)
 
 
-def _batch(rows: NDArray[np.int32], cells: dict[str, pa.Array]) -> Batch:
+def trimmed_batch(rows: NDArray[np.int32], cells: dict[str, pa.Array]) -> Batch:
     trimmed = {name: pc.utf8_trim_whitespace(texts) for name, texts in cells.items()}
     return Batch(rows, {name: pc.if_else(pc.equal(it, ""), None, it) for name, it in trimmed.items()})
 
 
-def _whole(blocks: Iterator[str]) -> str:
+def whole_text(blocks: Iterable[str], field: str, advice: str) -> str:
     parts, size = [], 0
     for text in blocks:
         parts.append(text)
         if (size := size + len(text)) > MAX_FILE_BYTES:
-            message = f"JSON of over {size_limit(MAX_FILE_BYTES)} must have one object a line."
-            raise InputError("trace", message, "too_large")
+            raise InputError(field, f"The text is over {size_limit(MAX_FILE_BYTES)}. {advice}", "too_large")
     return "".join(parts)
 
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, NotRequired, TypedDict
 import msgspec
 from flask import Flask, Response
 
+from gpucast_data.readers.cluster.node_labels import part
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.json_schema import Schema
-from gpucast_planner.ranking.node_labels import part
 from gpucast_service.context import ServiceContext
 from gpucast_service.extender import TOP_SCORE, Extender, Verdict
 from gpucast_service.json_io import body_bytes, json_response

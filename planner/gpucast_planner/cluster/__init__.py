@@ -1,0 +1,1 @@
+"""Answers about the cluster that people already have."""
