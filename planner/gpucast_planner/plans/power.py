@@ -10,12 +10,12 @@ import numpy as np
 
 from gpucast_data.fields import Field, declare, size
 from gpucast_data.schema.errors import InputError
+from gpucast_models.workloads.llm_serving.simulator.replaying import Replay, Servers
 from gpucast_planner.answers.plans import CappedTrial, PowerPlan, PriorityTails
 from gpucast_planner.export.pools import pool_json
 from gpucast_planner.plans.fleet import given_pools, replayed
 from gpucast_planner.simulation.pools import Pool, Replayed
-from gpucast_planner.simulation.replay import deal, ledger_of, served_by
-from gpucast_planner.simulation.replica import Replica
+from gpucast_planner.simulation.replay import Served
 from gpucast_planner.simulation.summary import PEAK_WINDOW_S, latencies, load, timeline
 from gpucast_planner.sizing.costs import provisioned_w
 from gpucast_planner.sizing.feasibility import reachable_workload
@@ -152,20 +152,13 @@ class _PriorityGroup:
     def __init__(self, pool: Pool, caps: Sequence[float]) -> None:
         self.pool, option = pool, pool.option
         self.offered = pool.workload.traffic.requests(pool.level)
-        self.requests = pool.own(self.offered)
-        self.ledger = ledger_of(option, self.requests)
-        self.replicas = [Replica(option.steps, self.ledger) for _ in range(pool.replicas)]
-        self.run = deal(self.replicas, self.ledger, self.requests.arrival_s)
+        self.replay = Replay(Servers(option.steps, pool.replicas), pool.own(self.offered))
+        self.simulation = self.replay.simulation
         self.states = [*map(option.capped, caps), option.with_settings(sm_clock_mhz=_BRAKE_CLOCK_MHZ)]
 
-    def energy_j(self, now_s: float) -> float:
-        return sum(replica.energy_at(now_s) for replica in self.replicas)
-
     def replayed(self) -> Replayed:
-        self.run(math.inf)
-        front_end_ms = self.pool.option.deployment.front_end_ms(self.requests.input_tokens)
-        served = served_by(self.replicas, self.ledger, self.requests, front_end_ms)
-        return Replayed(self.pool, self.offered, served)
+        self.simulation.run()
+        return Replayed(self.pool, self.offered, self.replay.outcome(Served))
 
 
 class _BreakerRow:
@@ -207,8 +200,8 @@ class _BreakerRow:
         energy_j = braked_until_s = 0.0
         for now_s in times_s[1:].tolist():
             for group in groups:
-                group.run(now_s)
-            before_j, energy_j = energy_j, sum(group.energy_j(now_s) for group in groups)
+                group.simulation.run(now_s)
+            before_j, energy_j = energy_j, sum(group.simulation.energy_j(now_s) for group in groups)
             share = (idle_w + self._site.pue * (energy_j - before_j) / PEAK_WINDOW_S) / self._budget_w
             if share > 1 and now_s >= braked_until_s:
                 brakes, braked_until_s = brakes + 1, now_s + _BRAKE_S
@@ -223,8 +216,7 @@ class _BreakerRow:
             if wanted != state:
                 state = wanted
                 for group in groups:
-                    for replica in group.replicas:
-                        replica.steps = group.states[state].steps
+                    group.simulation.change_costs(group.states[state].steps, now_s)
         low, high = ([group.replayed() for group in side] for side in (self._low, self._high))
         self.replays = [*low, *high]
         return {

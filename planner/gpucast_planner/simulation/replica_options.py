@@ -18,8 +18,8 @@ from gpucast_data.schema.notices import Notice
 from gpucast_data.workloads.cluster import linked_gpus
 from gpucast_data.workloads.llm_inference import LlmServer
 from gpucast_models.workloads.llm_serving.deployment import Deployment
+from gpucast_models.workloads.llm_serving.simulator.step_table import StepTable
 from gpucast_planner.answers.plans import ReplicaSettings
-from gpucast_planner.simulation.step_table import StepTable
 from gpucast_planner.spec.plan import Plan, Service
 from gpucast_planner.spec.sections import searched
 from gpucast_planner.spec.site import Site
@@ -81,7 +81,7 @@ class Option:
 
     @cached_property
     def steps(self) -> StepTable:
-        return StepTable(self.deployment, self.max_batch, self.max_step_tokens)
+        return StepTable(self.deployment)
 
     def with_settings(self, **settings: Any) -> "Option":
         key, old = tuple(settings.items()), self.deployment

@@ -15,10 +15,9 @@ PEAK_WINDOW_S = 2
 _MOST_WINDOWS = 50_000
 
 REPLAY_ASSUMPTIONS = (
-    "Replicas batch continuously, with chunked prefill, first come first served. A request holds the cache "
-    "for its whole length from its start, so none is pre-empted.",
-    "A request goes to the less loaded of two replicas. Between pools it is routed by its input and output "
-    "length, as if the output's were known.",
+    "Replicas schedule as their engine does: first come first served, with chunked prefill, a paged cache "
+    "that keeps shared prefixes, and preemption when it is full.",
+    "Within a pool, a request goes where serving.router sends it: by default to the least loaded replica.",
 )
 
 

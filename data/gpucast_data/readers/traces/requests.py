@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucast_data.readers.traces.prefixes import Prefixes
+
 # The most that are replayed at once.
 MAX_REQUESTS = 2_000_000
 TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
@@ -18,9 +20,13 @@ class Requests:
     arrival_s: NDArray[np.float64]
     input_tokens: NDArray[np.int64]
     output_tokens: NDArray[np.int64]
+    prefixes: Prefixes | None = None
+    samples: int = 1
+    """The outputs that are generated for each prompt, each of ``output_tokens``."""
 
     def __len__(self) -> int:
         return len(self.arrival_s)
 
     def take(self, chosen: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Requests":
-        return Requests(self.arrival_s[chosen], self.input_tokens[chosen], self.output_tokens[chosen])
+        columns = self.arrival_s[chosen], self.input_tokens[chosen], self.output_tokens[chosen]
+        return Requests(*columns, self.prefixes and self.prefixes.take(chosen), self.samples)

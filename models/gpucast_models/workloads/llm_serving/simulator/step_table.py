@@ -1,5 +1,6 @@
 """A deployment's step costs in tables, which plain Python reads far faster than it calls NumPy."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,23 @@ _MOST_BITS = 40
 _Cells = list[list[list[complex]]]
 
 
+def engine_of_replica(deployment: Deployment) -> Deployment:
+    """What steps as one. With no experts to share, data-parallel ranks are engines of their own."""
+    if deployment.server.dp == 1 or deployment.model.experts:
+        return deployment
+    server = replace(deployment.server, model=deployment.model, dp=1)
+    return Deployment(deployment.predictor, deployment.gpu, server, deployment.learned, ran=True)
+
+
 class StepTable:
     """A cost is a complex number, seconds plus joules above idle, so one interpolation gives both."""
 
-    def __init__(self, deployment: Deployment, max_batch: int, max_step_tokens: int) -> None:
-        self._deployment, self.max_batch, self.max_step_tokens = deployment, max_batch, max_step_tokens
-        batches, tokens = _nodes(self.max_batch), _nodes(self.max_step_tokens)
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self.engine = engine = engine_of_replica(deployment)
+        server = engine.server
+        batches = _nodes(engine.planned_batch * server.dp)
+        tokens = _nodes(engine.max_batched_tokens * server.pp * server.dp)
         self._decode = _cells(batches, _LENGTHS, self._cost(0, batches[:, None], _LENGTHS, 1))
         self._prefill = _cells(tokens, _LENGTHS, self._cost(tokens[:, None], 0, 1, _LENGTHS))
         usual = (_USUAL_LENGTH, _USUAL_LENGTH / 2)
@@ -50,11 +62,13 @@ class StepTable:
     def _cost(
         self, prefill_tokens: Value, batch: Value, context: Value, prefill_context: Value
     ) -> NDArray[Any]:
-        deployment = self._deployment
-        # The tokens that are not cached lie, on average, half way from the cached part's end to the prompt's.
-        prompt_tokens = 2 * prefill_context / (1 + deployment.server.prefix_cache_hit_rate)
-        time_ms, power_w = deployment.step(prefill_tokens, batch, context, prompt_tokens)
-        return time_ms / 1000 * (1 + 1j * deployment.gpus * (power_w - deployment.gpu.idle_w))
+        engine = self.engine
+        # Tokens that lie so far into their prompts, on average, are whole prompts or else the end of one.
+        most = np.minimum(2 * prefill_context, engine.max_batched_tokens * engine.server.pp)
+        half = np.clip(prefill_tokens, 1, most) / 2
+        prompt = {"prompt_tokens": prefill_context + half, "cached_tokens": prefill_context - half}
+        time_ms, power_w = engine.step(prefill_tokens, batch, context, **prompt, reread_tokens=0)
+        return time_ms / 1000 * (1 + 1j * engine.gpus * (power_w - engine.gpu.idle_w))
 
 
 def _nodes(most: int) -> NDArray[np.float64]:
