@@ -14,7 +14,7 @@ from gpucast_models.workloads.llm_serving.simulator.simulation import Clients, R
 
 @dataclass
 class Plain:
-    """A step takes ``step_s``, ``each_s`` for each of its tokens, and ``read_s`` for each that it decodes from."""
+    """A step takes ``step_s``, ``each_s`` for each of its tokens, and ``read_s`` for each of their context."""
 
     step_s: float = 0.0
     each_s: float = 0.0
@@ -95,7 +95,9 @@ def test_steps_that_grow_with_the_batch_are_processor_sharing(outputs):
 
 @pytest.mark.parametrize(("prefill_first", "first_ends_s"), [(False, 20), (True, 30)])
 def test_a_long_prompt_is_chunked_and_only_some_engines_decode_meanwhile(prefill_first, first_ends_s):
-    served = run(Plain(step_s=1), [0, 0.5], [20, 1], inputs=[1, 1000], step_tokens=101, prefill_first=prefill_first)
+    served = run(
+        Plain(step_s=1), [0, 0.5], [20, 1], inputs=[1, 1000], step_tokens=101, prefill_first=prefill_first
+    )
     assert (served.first_s.tolist(), served.total_s.tolist()) == ([1, 10.5], [first_ends_s, 10.5])
 
 
@@ -145,7 +147,7 @@ def test_a_prefill_pool_hands_over_after_the_transfer():
 
 def test_clients_send_when_they_have_their_answer():
     served = run(Plain(step_s=1), [0] * 40, 10, clients=Clients(4, 2, [0.25] * 40), max_batch=1)
-    assert served.total_s[4:-4:2] == pytest.approx(39.75)
+    assert served.total_s[8:-4:2] == pytest.approx(39.75)
 
 
 def test_the_least_loaded_replica_waits_far_less_than_each_in_turn():

@@ -49,7 +49,7 @@ def test_a_replay_gives_up_only_when_it_is_lost(predictor, base, rate_rps, is_lo
 
 
 def test_one_client_sees_what_predict_says(option, predictor):
-    served = closed_loop(option, 1, Requests(np.zeros(3), np.full(3, 1000), np.full(3, 200)))
+    served = closed_loop(option.deployment, 1, Requests(np.zeros(3), np.full(3, 1000), np.full(3, 200)))
     lengths = {"input_tokens": 1000, "output_tokens": 200}
     answer = predictor.predict(
         {"op": "llm_inference", "gpu": option.gpu.name, "model": option.deployment.server.model, **lengths}

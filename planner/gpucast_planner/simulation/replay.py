@@ -34,7 +34,9 @@ class Served(ReplayOutcome):
 def cache_shares(option: Option, tokens: NDArray[np.int64]) -> Floats:
     """The share of one rank's cache that each request holds. Infinite past the model's context."""
     deployment = option.deployment
-    return np.where(deployment.accepts(tokens), request_bytes(deployment, tokens) / deployment.memory.cache, np.inf)
+    return np.where(
+        deployment.accepts(tokens), request_bytes(deployment, tokens) / deployment.memory.cache, np.inf
+    )
 
 
 def serve(

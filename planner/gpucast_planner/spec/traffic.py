@@ -7,19 +7,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucast_data.readers.traces.prefixes import Prefixes
 from gpucast_data.readers.traces.requests import MAX_REQUESTS, Requests
 from gpucast_data.schema.errors import InputError
-from gpucast_data.workloads.llm_inference import MAX_TOKENS
+from gpucast_data.workloads.llm_inference import TrafficShape
+from gpucast_models.workloads.llm_serving.simulator.drawn_traffic import arriving, ramp_s
 
 # Steady traffic is replayed until queues settle, and with enough requests for a 99th percentile.
 _LEAST_REQUESTS, _MOST_REQUESTS = 3000, 20_000
-_MOST_STEADY_REQUESTS = 500_000
+_FEWEST_PROMPTS, _MOST_STEADY_REQUESTS = 200, 500_000
 _LEAST_DURATION_S = 240
 _SECONDS_A_TOKEN = 0.5
+# The rate is lower while the first conversations fill up, so a replay lasts this many times as long as that.
+_RAMPS = 10
 # A resized trace follows the rate over this many requests, which leaves out the chance gaps between them.
 _REQUESTS_A_KNOT = 32
 # A long trace is replayed as an excerpt of about this many requests, in so many stretches if they are long.
 _EXCERPT_REQUESTS, _STRETCHES = 200_000, 128
+_SHORT_EXCERPT_REQUESTS = 16_000
 _LEAST_EXCERPT_S, _LEAST_STRETCH_S = 600, 30
 # A bucket's key is this times the doublings of its input, plus those of its output.
 _SIDE = 64
@@ -40,35 +45,47 @@ class Traffic(ABC):
         """The largest scale that ``requests`` accepts."""
         return math.inf
 
+    def shortened(self, allowed_misses: float) -> "Traffic":
+        """Like traffic that is quicker to replay, for a first look at candidates."""
+        return self
+
+    def redrawn(self, seed: int) -> "Traffic | None":
+        """The same traffic with other chances. None for a trace."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
-class SteadyTraffic(Traffic):
-    """Poisson arrivals. Lengths are log-normal, with ``length_cv`` as their deviation over their mean."""
+class SteadyTraffic(TrafficShape, Traffic):
+    """Poisson arrivals."""
 
     rate_rps: float
     input_tokens: int
     output_tokens: int
-    length_cv: float = 0
     generates: bool = True
+    seed: int = 0
 
     def requests(self, scale: float = 1) -> Requests:
         rate_rps = self.rate_rps * scale
-        count = int(np.clip(rate_rps * self._duration_s(), _LEAST_REQUESTS, _MOST_STEADY_REQUESTS))
-        gaps, *draws = (np.random.default_rng(seed) for seed in range(3))
-        arrival_s = np.cumsum(gaps.exponential(size=count))
-        sigma = math.sqrt(math.log1p(self.length_cv**2))
-        inputs, outputs = (
-            np.clip(np.round(mean * draw.lognormal(-(sigma**2) / 2, sigma, count)), 1, MAX_TOKENS).astype(int)
-            for mean, draw in zip((self.input_tokens, self.output_tokens), draws, strict=True)
+        fewest, most = (
+            max(_LEAST_REQUESTS // self.samples, _FEWEST_PROMPTS),
+            _MOST_STEADY_REQUESTS // self.samples,
         )
-        outputs = outputs if self.generates else np.ones_like(outputs)
-        return Requests(arrival_s * (count / rate_rps / arrival_s[-1]), inputs, outputs)
+        count = int(np.clip(rate_rps * self._duration_s(), fewest, most))
+        requests = arriving(self, self.input_tokens, self.output_tokens, rate_rps, count, self.seed)
+        return (
+            requests
+            if self.generates
+            else replace(requests, output_tokens=np.ones_like(requests.output_tokens))
+        )
 
     def affordable_scale(self) -> float:
-        return _MOST_REQUESTS / (self.rate_rps * self._duration_s())
+        return _MOST_REQUESTS / (self.rate_rps * self.samples * self._duration_s())
+
+    def redrawn(self, seed: int) -> Traffic:
+        return replace(self, seed=seed)
 
     def _duration_s(self) -> float:
-        return max(_LEAST_DURATION_S, _SECONDS_A_TOKEN * self.output_tokens)
+        return max(_LEAST_DURATION_S, _SECONDS_A_TOKEN * self.output_tokens, _RAMPS * ramp_s(self))
 
 
 class TraceTraffic(Traffic):
@@ -91,6 +108,8 @@ class TraceTraffic(Traffic):
                 "too_large",
             )
         random = np.random.default_rng(0)
+        if recorded.prefixes:
+            return _by_conversation(recorded, recorded.prefixes, scale, random)
         if scale < 1:
             return recorded.take(np.sort(random.permutation(len(recorded))[:count]))
         last = len(recorded) - 1
@@ -98,9 +117,7 @@ class TraceTraffic(Traffic):
         places = np.sort(random.uniform(0, last, count))
         nearby = np.abs(places + random.uniform(-_REQUESTS_A_KNOT, _REQUESTS_A_KNOT, count))
         like = recorded.take(np.round(nearby).astype(np.intp) % len(recorded))
-        return Requests(
-            np.interp(places, knots, recorded.arrival_s[knots]), like.input_tokens, like.output_tokens
-        )
+        return replace(like, arrival_s=np.interp(places, knots, recorded.arrival_s[knots]))
 
     def affordable_scale(self) -> float:
         return max(_MOST_REQUESTS / len(self._recorded), 1) / self._size
@@ -108,12 +125,39 @@ class TraceTraffic(Traffic):
     def largest_scale(self) -> float:
         return MAX_REQUESTS / len(self._recorded) / self._size
 
+    def shortened(self, allowed_misses: float) -> Traffic:
+        recorded = self._recorded
+        share = _SHORT_EXCERPT_REQUESTS / min(self._size, 1) / len(recorded)
+        kept = _stretches(recorded, share, allowed_misses)
+        return self if kept is recorded else TraceTraffic(kept, self._size)
+
+
+def _by_conversation(
+    recorded: Requests, prefixes: Prefixes, scale: float, random: np.random.Generator
+) -> Requests:
+    """Whole conversations are dropped, or copied a little earlier or later, so that as much is shared."""
+    copies, span_s = math.ceil(scale), float(recorded.arrival_s[-1])
+    names, family = np.unique(prefixes.families, return_inverse=True)
+    copy, request = np.divmod(np.arange(copies * len(recorded)), len(recorded))
+    draws, shifts = random.random((2, copies, len(names)))[:, copy, family[request]]
+    shift_s = (copy > 0) * (2 * shifts - 1) * min(_REQUESTS_A_KNOT / len(recorded), 1) * span_s
+    arrival_s = span_s - np.abs(span_s - np.abs(recorded.arrival_s[request] + shift_s))
+    every = replace(recorded.take(request), arrival_s=arrival_s, prefixes=prefixes.repeated(copies))
+    # The last of the recorded requests stays, as it says how long the trace is.
+    kept = np.flatnonzero((copy + draws < scale) | ((copy == 0) & (request >= len(recorded) - 2)))
+    return every.take(kept[np.argsort(arrival_s[kept], kind="stable")])
+
 
 def excerpt(recorded: Requests, size: float, allowed_misses: float) -> Requests:
-    """Stretches of a long trace, in their order, whose loads are spread as those of the whole are."""
-    times_s, span_s = recorded.arrival_s, float(recorded.arrival_s[-1])
+    """As much of a long trace as is replayed."""
+    span_s = float(recorded.arrival_s[-1])
     wanted = max(_EXCERPT_REQUESTS / min(size, 1), len(recorded) * _LEAST_EXCERPT_S / span_s)
-    share = min(wanted, MAX_REQUESTS / 2 / min(size, 1)) / len(recorded)
+    return _stretches(recorded, min(wanted, MAX_REQUESTS / 2 / min(size, 1)) / len(recorded), allowed_misses)
+
+
+def _stretches(recorded: Requests, share: float, allowed_misses: float) -> Requests:
+    """A share of a trace: stretches in their order, whose loads are spread as those of the whole are."""
+    times_s, span_s = recorded.arrival_s, float(recorded.arrival_s[-1])
     if share > 0.5:
         return recorded
     count = int(np.clip(share * span_s / _LEAST_STRETCH_S, 8, _STRETCHES))
@@ -145,14 +189,15 @@ class Buckets:
     input_tokens: NDArray[np.float64]
     """Each bucket's mean."""
     output_tokens: NDArray[np.float64]
+    reusable_tokens: NDArray[np.float64]
+    samples: int
 
     @classmethod
     def of(cls, requests: Requests) -> "Buckets":
         keys, bucket, counts = np.unique(_keys(requests), return_inverse=True, return_counts=True)
-        means = (
-            np.bincount(bucket, tokens) / counts for tokens in (requests.input_tokens, requests.output_tokens)
-        )
-        return cls(keys, counts / len(requests), *means)
+        columns = requests.input_tokens, requests.output_tokens, requests.reusable_tokens()
+        inputs, outputs, reusable = (np.bincount(bucket, tokens) / counts for tokens in columns)
+        return cls(keys, counts / len(requests), inputs, outputs, reusable, requests.samples)
 
     def index(self, requests: Requests) -> NDArray[np.intp]:
         """Each request's bucket. One that has none takes the nearest."""

@@ -15,7 +15,7 @@ from gpucast_data.io.formatting import cell_text
 from gpucast_data.io.text_files import MAX_FILE_BYTES
 from gpucast_data.readers.traces.requests import TIME_UNITS_S, TRACE_ROLES, Requests
 from gpucast_data.schema.errors import InputError
-from gpucast_data.workloads.llm_inference import MAX_TOKENS
+from gpucast_data.workloads.llm_inference import MAX_TOKENS, TrafficShape
 from gpucast_planner.spec.plan import Plan, Service
 from gpucast_planner.spec.sections import declared, laid_to, missing, nested, section
 from gpucast_planner.spec.slo import Slo
@@ -29,7 +29,11 @@ _FEW_REQUESTS = 100
 # A small request to the service can unpack to this much.
 _MOST_SERVED_REQUESTS, _MOST_SERVED_BYTES = 5_000_000, 2**29
 _SOURCES = ("trace", "trace_text", "trace_base64")
-_OF_A_RATE = ("input_tokens", "output_tokens", "length_cv")
+_OF_A_RATE = (
+    "input_tokens",
+    "output_tokens",
+    *(name for name in fields_of(TrafficShape) if name != "samples"),
+)
 _OF_A_TRACE = ("time_unit", "date_order", "lengths", "spread")
 _COLUMN = Field(type="string", help="", maximum=1000)
 # A trace that someone still holds, as a sweep does, is not read again.
@@ -37,7 +41,7 @@ _held: "WeakValueDictionary[object, RecordedTrace]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrafficSection:
+class TrafficSection(TrafficShape):
     rate_rps: float | None = declare(
         "number",
         "Requests a second. With a trace, the mean rate to resize it to.",
@@ -47,7 +51,6 @@ class TrafficSection:
     )
     input_tokens: int | None = size("The mean prompt.", None, maximum=MAX_TOKENS)
     output_tokens: int | None = size("The mean output.", None, maximum=MAX_TOKENS)
-    length_cv: float = declare("number", "The lengths' deviation over their mean.", 0.0, minimum=0, maximum=5)
     trace: str | None = declare("string", "A trace file.", None, maximum=4096)
     trace_text: str | None = declare("string", "A trace file's content.", None, maximum=MAX_FILE_BYTES)
     trace_base64: str | None = declare("string", "A trace file's bytes.", None, maximum=MAX_FILE_BYTES)
@@ -74,6 +77,8 @@ class TrafficSection:
         for name in _OF_A_RATE if sources else (*_OF_A_TRACE, "columns", "hold_out"):
             if getattr(self, name) != fields_of(TrafficSection)[name].default:
                 raise InputError(name, f"{name} {'does not go' if sources else 'goes only'} with a trace.")
+        if self.input_tokens:
+            self.check_shape(self.input_tokens)
 
     @property
     def is_trace(self) -> bool:
@@ -101,9 +106,9 @@ def read_traffic(
     if not given.is_trace:
         if given.rate_rps is None:
             raise missing("traffic.rate_rps", "give it, or a trace")
-        lengths = {name: getattr(given, name) for name in _OF_A_RATE}
+        lengths = {name: getattr(given, name) for name in (*_OF_A_RATE, "samples")}
         return SteadyTraffic(rate_rps=given.rate_rps, generates=generates, **lengths), None
-    requests = recorded_trace(plan, given).requests
+    requests = replace(recorded_trace(plan, given).requests, samples=given.samples)
     if not generates:
         requests = replace(requests, output_tokens=np.ones_like(requests.output_tokens))
     resized = given.rate_rps / TraceTraffic(requests).rate_rps if given.rate_rps else 1

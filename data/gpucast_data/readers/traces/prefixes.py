@@ -1,6 +1,7 @@
 """Which requests begin alike: a tree, in which a node is a stretch of tokens that follows its parent's."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ class Prefixes:
     end_tokens: NDArray[np.int64]
     """For each node, counted from the start of a prompt."""
 
+    @cached_property
     def seen_tokens(self) -> NDArray[np.int64]:
         """For each request, the tokens that an earlier one had too. No cache can save more."""
         parents, ends, is_seen = self.parents.tolist(), [*self.end_tokens.tolist(), 0], {-1}
@@ -33,9 +35,10 @@ class Prefixes:
             seen.append(ends[node])
         return np.array(seen, dtype=np.int64)
 
+    @cached_property
     def families(self) -> Nodes:
         """A number for each request, which it has in common with the others of its conversation."""
-        is_common, tops = self._common().tolist(), [-1] * (len(self.parents) + 1)
+        is_common, tops = self._is_common.tolist(), [-1] * (len(self.parents) + 1)
         for node, parent in enumerate(self.parents.tolist()):
             if not is_common[node]:
                 tops[node] = node if tops[parent] < 0 else tops[parent]
@@ -43,8 +46,8 @@ class Prefixes:
         return np.where(found < 0, len(self.parents) + np.arange(len(found)), found)
 
     def repeated(self, times: int) -> "Prefixes":
-        """For the requests so many times over. The copies share only what is common, as system prompts are."""
-        is_own = np.append(~self._common(), False)
+        """For the requests so many times over. Copies share only what is common, like a system prompt."""
+        is_own = np.append(~self._is_common, False)
         shifts = len(self.parents) * np.arange(times)[:, None]
         leaves, parents = ((nodes + shifts * is_own[nodes]).ravel() for nodes in (self.leaves, self.parents))
         return Prefixes(leaves, parents, np.tile(self.end_tokens, times))
@@ -59,7 +62,8 @@ class Prefixes:
     def take(self, chosen: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Prefixes":
         return replace(self, leaves=self.leaves[chosen])
 
-    def _common(self) -> NDArray[np.bool_]:
+    @cached_property
+    def _is_common(self) -> NDArray[np.bool_]:
         passing = np.roll(np.bincount(self.leaves + 1, minlength=len(self.parents) + 1), -1).tolist()
         for node, parent in reversed(list(enumerate(self.parents.tolist()))):
             passing[parent] += passing[node]

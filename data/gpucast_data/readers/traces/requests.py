@@ -27,6 +27,10 @@ class Requests:
     def __len__(self) -> int:
         return len(self.arrival_s)
 
+    def reusable_tokens(self) -> NDArray[np.int64]:
+        """Of each prompt, those that a cache of any size would hold by then."""
+        return np.minimum(self.prefixes.seen_tokens if self.prefixes else 0, self.input_tokens - 1)
+
     def take(self, chosen: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Requests":
         columns = self.arrival_s[chosen], self.input_tokens[chosen], self.output_tokens[chosen]
         return Requests(*columns, self.prefixes and self.prefixes.take(chosen), self.samples)

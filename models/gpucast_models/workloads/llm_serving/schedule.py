@@ -20,7 +20,7 @@ _TINY = 1e-9
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    """Each field is a number, or an array with one for each of many loads."""
+    """One engine's load. Each field is a number, or an array with one for each of many loads."""
 
     input_tokens: Value
     new_tokens: Value
@@ -35,7 +35,12 @@ class Load:
     """The engine pauses decoding for prompts, so that clients who start together stay together."""
     chunk_tokens: Value
     stages: Value
+    ranks: Value
     tokens_per_step: Value
+    decodes_only: Value
+    """Another pool reads the prompts, so only TPOT holds."""
+    engines: Value
+    """How many bear such a load."""
 
     @property
     def mean_context(self) -> Value:
@@ -88,7 +93,7 @@ class Timing:
 
     @property
     def output_tokens_per_s(self) -> Value:
-        return 1000 * self.load.running * self.load.output_tokens / self.service_ms
+        return 1000 * self.load.engines * self.load.running * self.load.output_tokens / self.service_ms
 
     @cached_property
     def steps(self) -> Floats:
@@ -105,14 +110,14 @@ class Timing:
 
 def shapes_of(load: Load) -> Shapes:
     new, running = load.new_tokens, load.running
-    budget = load.chunk_tokens * load.stages
-    # Prompts that arrive during one step share the next.
-    arrivals = (running - 1) / np.maximum(load.decode_steps, 1) + _TINY
-    mixed = np.minimum(new * arrivals / -np.expm1(-arrivals), budget)
+    piece = np.minimum(new, load.chunk_tokens * load.stages)
+    budget = load.chunk_tokens * load.stages * load.ranks
+    # Prompts that arrive during one step share the next, as do the chunks of those on different ranks.
+    arrivals = (running - 1) / np.maximum(load.decode_steps, 1) * new / piece + _TINY
+    mixed = np.minimum(piece * arrivals / -np.expm1(-arrivals), budget)
     # A step admits only so many prompts, and that limits how many requests can be decoding.
-    decoding = np.where(
-        load.static, running, np.minimum(running, np.maximum(load.decode_steps * budget / new, 1))
-    )
+    admitted = np.minimum(running, np.maximum(load.decode_steps * budget / new, 1))
+    decoding = np.where(load.static + load.decodes_only, running, admitted)
     others = np.where(load.static, 0, decoding - 1)
     own = np.minimum(new, load.chunk_tokens) * load.stages
     return Shapes(
@@ -132,7 +137,7 @@ def timing(load: Load, shapes: Shapes, step_ms: Floats, engine: Engine) -> Timin
     opening = np.where(in_waves, 1, load.requests_per_client ** -(1 / engine.opening_queue))
     collisions = company * (engine.collisions + load.equal_lengths * engine.lockstep_collisions)
     ahead = np.minimum(others / 2 * opening + collisions * (1 - opening), others)
-    interruptions = np.where(load.static, 0, (others - ahead) * new / mixed_tokens)
+    interruptions = np.where(load.static + load.decodes_only, 0, (others - ahead) * new / mixed_tokens)
     mixed_share = np.minimum(interruptions / np.maximum(load.decode_steps, _TINY), 1)
 
     # A prompt's chunks follow one another through a pipeline's stages.

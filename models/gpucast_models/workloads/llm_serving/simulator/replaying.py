@@ -103,7 +103,9 @@ class Replay:
         self._requests, self._servers = requests, [prefill, servers] if prefill else [servers]
         front = self._servers[0].steps.engine
         # A hit rate that is given stands for all that different prompts share.
-        each = _sample_by_sample(replace(requests, prefixes=None) if front.server.prefix_cache_hit_rate else requests)
+        each = _sample_by_sample(
+            replace(requests, prefixes=None) if front.server.prefix_cache_hit_rate else requests
+        )
         if delay_ms is None:
             delay_ms = front.front_end_ms(requests.input_tokens) * (phase != "decode")
         self._delay_s = delay_ms / 1000

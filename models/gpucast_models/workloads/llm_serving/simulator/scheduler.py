@@ -93,7 +93,9 @@ class RankScheduler:
     def make_room(self) -> None:
         """Preempt until the decoders' next tokens fit, and find when they next will not."""
         running, size = self._running, self._rules.block_tokens
-        while (free := self._free_blocks() - self._begun_blocks()) < 0 and len(running) + bool(self._begun) > 1:
+        while (free := self._free_blocks() - self._begun_blocks()) < 0 and len(running) + bool(
+            self._begun
+        ) > 1:
             self._preempt()
         if free < 0 or not running:
             self.full_at = math.inf

@@ -29,7 +29,9 @@ class ReplicaPool:
         self.ledger, self._ranks_each = ledger, rules.ranks
         self.replicas = [Replica(number, rules, ledger, costs, slowdown) for number in range(replicas)]
         self._ranks = [rank for replica in self.replicas for rank in replica.ranks]
-        self.router = (router if len(self._ranks) > 1 else RoundRobin)(self._ranks, ledger, rules.block_tokens)
+        self.router = (router if len(self._ranks) > 1 else RoundRobin)(
+            self._ranks, ledger, rules.block_tokens
+        )
         self._chosen = 0
 
     def send(self, request: int, now_s: float) -> int | None:

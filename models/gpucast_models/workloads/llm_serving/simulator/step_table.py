@@ -1,6 +1,5 @@
 """A deployment's step costs in tables, which plain Python reads far faster than it calls NumPy."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpucast_data.kernels.base import Value
 from gpucast_models.workloads.llm_serving.deployment import Deployment
+from gpucast_models.workloads.llm_serving.loads import engine_of_replica
 
 _LENGTHS = (2.0 ** np.arange(4, 18)).astype(np.float64)
 # Where the cost of prefilling and decoding in one step is compared with that of each alone.
@@ -15,14 +15,6 @@ _USUAL_LENGTH = 1024
 _MOST_BITS = 40
 
 _Cells = list[list[list[complex]]]
-
-
-def engine_of_replica(deployment: Deployment) -> Deployment:
-    """What steps as one. With no experts to share, data-parallel ranks are engines of their own."""
-    if deployment.server.dp == 1 or deployment.model.experts:
-        return deployment
-    server = replace(deployment.server, model=deployment.model, dp=1)
-    return Deployment(deployment.predictor, deployment.gpu, server, deployment.learned, ran=True)
 
 
 class StepTable:
