@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from gpucast_data.importers import aiconfigurator, neusight, pipeweave
+from gpucast_data.importers import aiconfigurator, aiter, kernel_labs, neusight, pipeweave, xla_tables
 from gpucast_data.importers.source import Source, plain_bytes
 from gpucast_data.importers.whole_jobs import whole_job_files
 from gpucast_data.io import home
@@ -19,8 +19,17 @@ from gpucast_data.schema.errors import InputError
 from gpucast_data.stores import measurements, parquet_store
 from gpucast_data.stores.compiler_labels import LABEL_FILES
 
-SOURCES = (aiconfigurator.SOURCE, neusight.SOURCE, pipeweave.SOURCE)
+SOURCES = (
+    aiconfigurator.SOURCE,
+    aiter.SOURCE,
+    neusight.SOURCE,
+    pipeweave.SOURCE,
+    xla_tables.SOURCE,
+    *kernel_labs.SOURCES,
+)
 PUBLIC_SOURCES = {source.name for source in SOURCES}
+# What is learned from XLA's tables: the cases that no other lab measured.
+_LEARNED_FROM_XLA = {"gemm": ("mi355x",), "collective": ("gb200", "gb300")}
 
 
 @dataclass(frozen=True)
@@ -108,12 +117,30 @@ def load_measurements(paths: Sequence[Path], op: str) -> pd.DataFrame:
 
     A path is a folder of sources, one source's folder, a store, or a user's CSV or Parquet file.
     """
+    return _joined(find_datasets(paths), op)
+
+
+def _joined(datasets: Sequence[Dataset], op: str) -> pd.DataFrame:
     frames = []
     seen: set[tuple[str, str]] = set()
-    for dataset in find_datasets(paths):
+    for dataset in datasets:
         for frame in dataset.frames(op):
             frames.append(_without_seen_tables(frame, seen))
     return measurements.concat(op, frames)
+
+
+def is_for_checking(op: str, frame: pd.DataFrame) -> "pd.Series[bool]":
+    """The public rows that no kernel model learns from, so that they show its error in another lab."""
+    from_xla = frame["source"] == xla_tables.SOURCE.name
+    from_labs = frame["source"].isin([source.name for source in kernel_labs.SOURCES])
+    return from_labs | (from_xla & ~frame["gpu"].isin(_LEARNED_FROM_XLA.get(op, ())))
+
+
+def checking_measurements(paths: Sequence[Path], op: str) -> pd.DataFrame:
+    """Those rows alone, without reading the other sources."""
+    names = {source.name for source in (xla_tables.SOURCE, *kernel_labs.SOURCES)}
+    frame = _joined([found for found in find_datasets(paths) if found.name in names], op)
+    return frame[is_for_checking(op, frame)]
 
 
 def _without_seen_tables(frame: pd.DataFrame, seen: set[tuple[str, str]]) -> pd.DataFrame:

@@ -57,3 +57,13 @@ def gpu_names(spellings: pd.Series) -> pd.Series:
 def runtimes(column: pd.Series) -> pd.Series:
     """Times as numbers, null where unreadable."""
     return pd.to_numeric(column, errors="coerce")
+
+
+def tables_by_header(root: Path, expected: Mapping[str, tuple[str, str]]) -> dict[Path, str]:
+    """``expected`` has the op and the start of the header for each file name, as others may use that name."""
+    return {
+        path: op
+        for name, (op, header) in expected.items()
+        for path in csv_files(root, name)
+        if ",".join(pd.read_csv(path, nrows=0, encoding_errors="replace").columns).startswith(header)
+    }

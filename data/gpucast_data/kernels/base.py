@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from gpucast_data.dtypes import DTYPES, Dtype
+from gpucast_data.schema.notices import Notice
 
 Value: TypeAlias = Any
 """A number, an array of numbers, or a value being compiled."""
@@ -34,6 +35,8 @@ class Hardware:
     mesh_peers: Value
     sms: Value
     l2_bytes: Value
+    # Whether its prefill attention shares a long cache among thread blocks, as FlashAttention 2 does.
+    splits_keys: Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +139,14 @@ class Kernel(ABC):
     def neighbour(self, less: Value) -> tuple["Kernel", Value]:
         """The kernel with ``less`` work, or more, that bounds this one's time, and whether there is one."""
         return self, False
+
+    def is_sparse(self) -> Value:
+        """Whether a mask skips work in a way that was never measured."""
+        return False
+
+    def notices(self) -> tuple[Notice, ...]:
+        """What an answer should say of this kernel on any GPU."""
+        return ()
 
     def transfer_ms(self, gpu: Hardware) -> Value:
         """The least time that the links between GPUs allow."""

@@ -20,6 +20,8 @@ _BEST_OVER_USUAL = 1.05
 _BEST_DRAM_SHARE = 0.96
 # What NCCL gets of a network adapter's line rate. No public table crosses nodes, so this is a judgement.
 _NETWORK_SHARE = 0.85
+# Their attention kernels give each SM one tile of queries. Measured on Hopper, and not so on Ampere.
+_WARP_SPECIALISED = ("hopper", "blackwell")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +93,7 @@ def hardware_of(gpu: Gpu, kind: type[Kernel], dtype: Dtype) -> Hardware:
         mesh_peers=(gpu.link_domain - 1) * gpu.link_is_mesh,
         sms=gpu.sms,
         l2_bytes=gpu.l2_mib * 2**20,
+        splits_keys=gpu.vendor == "nvidia" and gpu.architecture not in _WARP_SPECIALISED,
     )
 
 

@@ -35,6 +35,15 @@ UNSCORED = Interval(-0.7, 0.7)
 """A factor of two each way, for a model that had too few held-out rows to be scored."""
 
 
+SHORT_MS, LONG_MS = 0.01, 0.1
+
+
+def by_runtime(short: Interval, long: Interval, runtime_ms: Any) -> Interval:
+    """``short`` up to SHORT_MS, ``long`` from LONG_MS, and a blend between them."""
+    share = np.minimum(np.maximum(np.log(LONG_MS / runtime_ms) / math.log(LONG_MS / SHORT_MS), 0), 1)
+    return Interval(*(end + share * (other - end) for end, other in zip(long, short, strict=True)))
+
+
 def conformal(
     errors: ArrayLike, groups: ArrayLike, otherwise: Interval = UNSCORED, *, symmetric: bool = False
 ) -> Interval:
