@@ -20,12 +20,8 @@ def main() -> None:
     asked = parser.parse_args()
 
     shipped = load_bundle(SHIPPED)
-    trials, power = [], []
-    for op in asked.op or STUDIED:
-        more_trials, more_power = leave_out(asked.data, op, shipped)
-        trials += more_trials
-        power += more_power
-    learned = study(subjected(trials, power), lambda text: print(text, flush=True))
+    trials = [trial for op in asked.op or STUDIED for trial in leave_out(asked.data, op, shipped)]
+    learned = study(subjected(trials), lambda text: print(text, flush=True))
     if asked.write:
         PRIORS_FILE.write_text(json.dumps(learned, indent=1) + "\n", encoding="utf-8")
 

@@ -17,7 +17,6 @@ from gpucast_models.kernels.fitting.audit import audited_rows
 from gpucast_models.kernels.fitting.boosting import effort_for
 from gpucast_models.kernels.fitting.forests import Measured, fit_family
 from gpucast_models.kernels.fitting.inversions import without_inversions
-from gpucast_models.kernels.fitting.power import PowerRows, power_rows
 from gpucast_models.kernels.fitting.rows import Rows
 from gpucast_models.kernels.transfer import is_relative
 
@@ -53,11 +52,10 @@ class Trial:
         return self.test.gpu.twin_group
 
 
-def leave_out(paths: Sequence[Path], op: str, trained: Bundle) -> tuple[list[Trial], list[PowerRows]]:
+def leave_out(paths: Sequence[Path], op: str, trained: Bundle) -> list[Trial]:
     """``trained`` supplies each series' rates, which depend on its own rows alone."""
     families = audited_rows(KERNELS[op], load_measurements(paths, op), Counter())
     trials: list[Trial] = []
-    power: list[PowerRows] = []
     for name in STUDIED[op]:
         known = {series.forest_name: series for series in trained.families[name].series}
         data = {
@@ -68,9 +66,8 @@ def leave_out(paths: Sequence[Path], op: str, trained: Bundle) -> tuple[list[Tri
         measured = [
             (known[key], without_inversions(rows) if name == HEADLINE else rows) for key, rows in data.items()
         ]
-        power += [part for series, rows in measured for part in power_rows(series, rows)]
         trials += _trials(name, measured, list(data.values()))
-    return trials, power
+    return trials
 
 
 def _trials(name: str, measured: Measured, data: Sequence[Rows]) -> Iterator[Trial]:

@@ -7,13 +7,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from gpucast_models.bundle.forest import Forest
 from gpucast_models.bundle.storage import Bundle
 from gpucast_models.kernels.calibration.calibrate import TrialModel, has_power
 from gpucast_models.kernels.calibration.gaussian_process import POWER, Prior, case_of
 from gpucast_models.kernels.calibration.observed import Observed
 from gpucast_models.kernels.calibration.planning import most_informative
-from gpucast_models.kernels.fitting.power import PowerRows, fit_shared_power
 from gpucast_models.physics.features import Conditions
 from gpucast_models.predictor import Predictor
 from research.calibration.left_out import HEADLINE, Trial
@@ -54,21 +52,11 @@ class Subjected:
         return has_power(self.trial.pool).sum() >= _SAMPLE_ROWS if case == POWER else case == self.case
 
 
-def subjected(trials: Sequence[Trial], power: Sequence[PowerRows]) -> list[Subjected]:
-    """Power, too, comes from a model that never saw the GPU."""
-    with_readings = {part.gpu.twin_group for part in power}
-    forests: dict[str | None, Forest] = {
-        twins: fit_shared_power([part for part in power if part.gpu.twin_group != twins])
-        for twins in (None, *with_readings)
-    }
+def subjected(trials: Sequence[Trial]) -> list[Subjected]:
+    """These bundles have no model of power, so that comes from data sheets and never saw the GPU."""
     models = {
         (trial.family.name, trial.twins): TrialModel(
-            Predictor(
-                Bundle(
-                    families={trial.family.name: trial.family},
-                    power_forest=forests.get(trial.twins, forests[None]),
-                )
-            )
+            Predictor(Bundle(families={trial.family.name: trial.family}))
         )
         for trial in trials
     }

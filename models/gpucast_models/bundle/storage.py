@@ -18,16 +18,14 @@ from gpucast_data.kernels import KERNELS
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
 from gpucast_data.schema.versions import check_version
-from gpucast_models.bundle.family import SHARED, Family
+from gpucast_models.bundle.family import Family
 from gpucast_models.bundle.forest import Forest
 from gpucast_models.physics.throttle import ClockModel
-from gpucast_models.stats.intervals import UNSCORED, Interval
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 held forests for power, which are not read."""
 KERNEL_METHODS = {"collective": 2}
 """By op, the version of today's formulas, where that is above 1. A part's is in its ``PartSpec``."""
-ANY_OP = "any"
-POWER = "power"
 MANIFEST = "manifest.json"
 SHIPPED = Path(__file__).parent / "shipped"
 
@@ -49,12 +47,6 @@ class Part:
 class Bundle:
     families: Mapping[str, Family]
     parts: Mapping[str, Part] = field(default_factory=dict)
-    power_forest: Forest = field(default_factory=Forest.empty)
-    """Power as a share of the range from idle to the limit, for a GPU or kernel with no readings."""
-    power_intervals: Mapping[str, tuple[Interval, Interval]] = field(
-        default_factory=lambda: {ANY_OP: (UNSCORED, UNSCORED)}
-    )
-    """Of that forest, for short kernels and for long ones: by op, and under ANY_OP for the rest."""
     clock_model: ClockModel = field(default_factory=ClockModel)
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """Data digests, settings, dropped rows and what was carried over."""
@@ -80,7 +72,7 @@ class Bundle:
 def save_bundle(bundle: Bundle, folder: Path) -> Bundle:
     """Write ``bundle`` whole or not at all, and return it as loaded. Only a bundle is ever replaced."""
     check_destination(folder)
-    files = {"power.npz": _archive({SHARED: bundle.power_forest})}
+    files = {}
     features = {}
     for name, family in sorted(bundle.families.items()):
         features[name] = _features(family.forests)
@@ -91,11 +83,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> Bundle:
         if part.forests:
             files[f"part-{name}.npz"] = _archive(part.forests)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    model = {
-        "power_intervals": bundle.power_intervals,
-        "clock_model": asdict(bundle.clock_model),
-        "files": digests,
-    }
+    model = {"clock_model": asdict(bundle.clock_model), "files": digests}
     files["scores.json"] = _json(bundle.scores, indent=None)
     methods = {op: method for op, method in bundle.methods.items() if op in KERNELS}
     methods |= {name: part.method for name, part in bundle.parts.items() if part.method > 1}
@@ -123,8 +111,8 @@ def save_bundle(bundle: Bundle, folder: Path) -> Bundle:
 
 
 def fingerprints(saved: Bundle) -> dict[str, str]:
-    """A digest for each family, each scored part and the power model. Calibrating changes none of them."""
-    forests = {name: saved.digests[f"{name}.npz"] for name in (*saved.families, POWER)}
+    """A digest for each family and each scored part. Calibrating changes none of them."""
+    forests = {name: saved.digests[f"{name}.npz"] for name in saved.families}
     parts = {name: part.scores for name, part in saved.parts.items() if part.scores}
     return forests | {name: hashlib.sha256(_json(scores)).hexdigest() for name, scores in parts.items()}
 
@@ -185,11 +173,6 @@ def load_bundle(folder: Path) -> Bundle:
         return Bundle(
             families=_Lazy(list(manifest["features"]), family, keep=True),
             parts=_Lazy(manifest.get("parts", []), part, keep=True),
-            power_forest=_StoredForests(files["power.npz"])[SHARED],
-            power_intervals={
-                op: (Interval(*short), Interval(*long))
-                for op, (short, long) in manifest["power_intervals"].items()
-            },
             clock_model=ClockModel(**manifest["clock_model"]),
             provenance=manifest["provenance"],
             scores=json.loads((folder / "scores.json").read_bytes()),

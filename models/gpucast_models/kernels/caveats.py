@@ -19,14 +19,13 @@ class Flags(NamedTuple):
 
     fits: Value
     slowed: Value
-    read_low: Value
     cap_too_high: Value
     clock_too_high: Value
 
 
 def flags_of(out: Outputs, gpu: Gpu, slowed: Value, cap_w: Value, clock_mhz: Value) -> Flags:
     fits = out.memory_bytes <= gpu.memory_bytes
-    return Flags(fits, slowed, out.read_low > 0, cap_w > gpu.limit_w, clock_mhz > gpu.max_clock_mhz)
+    return Flags(fits, slowed, cap_w > gpu.limit_w, clock_mhz > gpu.max_clock_mhz)
 
 
 def caveats(route: Route, gpu: Gpu, outside: int, flags: Flags) -> tuple[Basis, list[Notice]]:
@@ -39,12 +38,6 @@ def caveats(route: Route, gpu: Gpu, outside: int, flags: Flags) -> tuple[Basis, 
         basis["runtime"] = basis["power"] = EXTRAPOLATED
         text = f"Extrapolated in {route.extents[outside]}, so the intervals are wider."
         warnings.append(Notice("extrapolated", text))
-    if flags.read_low:
-        text = (
-            f"Readings near this shape on {gpu.name} are far below the power of like loads, probably as "
-            "the sensor lagged. Budget for the top of the interval."
-        )
-        warnings.append(Notice("power_read_low", text))
     if flags.cap_too_high or flags.clock_too_high:
         warnings += _clamped(gpu, flags.cap_too_high, flags.clock_too_high)
     if not flags.fits:

@@ -62,7 +62,7 @@ class Costs:
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """One GPU with its settings. Power is that of sustained work, which short public readings understate."""
+    """One GPU with its settings. A kernel's power is what it draws when repeated without gaps."""
 
     predictor: KernelPredictor
     gpu: Gpu
@@ -111,7 +111,7 @@ class Device:
     def _route(self, call: Call, variant: Value) -> Route:
         kind = type(call.kernel)
         return self.predictor.router.route(
-            kind, self.gpu, call.dtype, self.backend, int(variant), self.conditions, True
+            kind, self.gpu, call.dtype, self.backend, int(variant), self.conditions
         )
 
 

@@ -13,9 +13,10 @@ from gpucast_data.kernels import Kernel
 from gpucast_data.schema.answers import BACKENDS, MEASURED, TRANSFERRED, Basis
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
-from gpucast_models.bundle.family import SHARED, MemoryFit, gpu_key, power_forest_name
+from gpucast_models.bundle.family import SHARED, MemoryFit, gpu_key
 from gpucast_models.bundle.forest import Forest
-from gpucast_models.bundle.storage import ANY_OP, Bundle
+from gpucast_models.bundle.power import draw_of, power_model_of
+from gpucast_models.bundle.storage import Bundle
 from gpucast_models.kernels.corrections.applying import Applied, applied
 from gpucast_models.kernels.corrections.stored import CalibratedKernel, Calibration
 from gpucast_models.kernels.machine_code.program import BoundProgram, Bounds, Relation, names_of, program_for
@@ -23,6 +24,7 @@ from gpucast_models.kernels.machine_code.trees import ForestTable, PackedForest
 from gpucast_models.kernels.series_choice import Evidence, find_evidence
 from gpucast_models.physics.estimates import Context
 from gpucast_models.physics.features import Conditions, Setting
+from gpucast_models.physics.power import PowerModel
 from gpucast_models.physics.runtime import hardware_of, is_no_worse, peak_tflops
 
 # With no measurement, the interval's top allows for a library's workspace and the allocator's rounding.
@@ -61,6 +63,10 @@ class Router:
     def _calibration(self) -> Calibration:
         return Calibration.of(self.bundle)
 
+    @cached_property
+    def _power(self) -> PowerModel:
+        return power_model_of(self.bundle)
+
     def _route(
         self,
         kind: type[Kernel],
@@ -69,14 +75,13 @@ class Router:
         backend: str | None,
         variant: int,
         conditions: Conditions = Conditions(),  # noqa: B008 (frozen)
-        shared_power: bool = False,
     ) -> Route:
         peak_tflops(gpu, kind, DTYPES[dtype])  # Refuses a dtype that the GPU lacks.
-        evidence, adjusted = self._evidence(kind, gpu, dtype, backend, variant, shared_power)
+        evidence, adjusted = self._evidence(kind, gpu, dtype, backend, variant)
         asked = _Asked(kind, dtype, backend, variant, conditions)
-        program = self._bind(asked, gpu, evidence, adjusted, shared_power)
+        program = self._bind(asked, gpu, evidence, adjusted)
         program = program.within(self._bounds(asked, gpu, evidence))
-        has_power, nearest = program.context.has_own_power, evidence.nearest
+        has_power, nearest = self._has_power(kind, gpu), evidence.nearest
         basis: Basis = {
             "runtime": MEASURED if evidence.exact else TRANSFERRED,
             "power": MEASURED if has_power and evidence.exact else TRANSFERRED,
@@ -96,7 +101,9 @@ class Router:
                 ),
             )
         elif not has_power and basis["power"] == TRANSFERRED:
-            text = f"{gpu.name} has no power readings of this kernel. Its power is transferred from others."
+            text = (
+                f"{gpu.name} has no trusted power readings of this kernel, so its power is from other GPUs'."
+            )
             warnings += (Notice("power_transferred", text),)
         return Route(
             program=program, evidence=evidence, basis=basis, warnings=warnings, extents=names_of(kind)[1]
@@ -149,17 +156,14 @@ class Router:
 
     def _bind_unbounded(self, asked: _Asked, gpu: Gpu) -> tuple[BoundProgram, Evidence]:
         evidence = find_evidence(self.bundle, asked.kind, gpu, asked.dtype, asked.backend, asked.variant)
-        return self._bind(asked, gpu, evidence, None, shared_power=True), evidence
+        return self._bind(asked, gpu, evidence, None), evidence
 
-    def _bind(
-        self, asked: _Asked, gpu: Gpu, evidence: Evidence, adjusted: Applied | None, shared_power: bool
-    ) -> BoundProgram:
+    def _bind(self, asked: _Asked, gpu: Gpu, evidence: Evidence, adjusted: Applied | None) -> BoundProgram:
         kind, dtype = asked.kind, asked.dtype
         nearest, family = evidence.nearest, evidence.family
         _, extents = names_of(kind)
-        own_power = None if shared_power else family.power_intervals.get(gpu_key(gpu))
-        borrowed = self.bundle.power_intervals
-        has_power = own_power is not None
+        power = self._power
+        is_read = self._has_power(kind, gpu) and evidence.exact
         memory = nearest.memory if evidence.own else None
         context = Context(
             setting=Setting(
@@ -170,43 +174,33 @@ class Router:
                 backend_code=BACKENDS.index(nearest.backend),
                 measured_input_bytes=DTYPES[evidence.dtype].input_bytes,
             ),
-            idle_w=gpu.idle_w,
-            limit_w=gpu.limit_w,
-            has_own_power=has_power,
+            draw=draw_of(power, gpu, kind, DTYPES[dtype]),
             runtime_interval=evidence.interval,
-            power_intervals=(own_power, own_power)
-            if own_power and evidence.exact
-            else borrowed.get(kind.op, borrowed[ANY_OP]),
+            power_interval=power.own_intervals[gpu_key(gpu)] if is_read else power.interval,
             memory_ratio=(memory or _COUNTED_MEMORY).ratio,
             memory_offsets_bytes=(memory or _COUNTED_MEMORY).offsets_bytes,
             extent_ranges=tuple(_measured_range(evidence, adjusted, name) for name in extents),
         )
-        nothing = self._packed(kind, None, SHARED, 0)
-        # In pairs, as predict.ll reads them: runtime, power on any GPU, power on this one.
         forests = [
             self._packed(kind, family.name, SHARED, 1),
             self._packed(kind, family.name, nearest.forest_name, evidence.own_weight),
-            self._packed(kind, None, SHARED, 1),
-            nothing,
-            self._packed(kind, family.name, power_forest_name(gpu), 1) if has_power else nothing,
-            nothing,
         ]
         return program_for(kind).bind(context, ForestTable(forests))
 
+    def _has_power(self, kind: type[Kernel], gpu: Gpu) -> bool:
+        return kind.op in self._power.measured.get(gpu_key(gpu), ())
+
     def _evidence(
-        self, kind: type[Kernel], gpu: Gpu, dtype: str, backend: str | None, variant: int, shared_power: bool
+        self, kind: type[Kernel], gpu: Gpu, dtype: str, backend: str | None, variant: int
     ) -> tuple[Evidence, Applied | None]:
         def evidence_for(name: str | None) -> Evidence:
             return find_evidence(self.bundle, kind, gpu, dtype, name, variant)
 
         subject = CalibratedKernel.of(kind, dtype, variant)
-        return applied(self._calibration, gpu, subject, backend, evidence_for, shared_power)
+        return applied(self._calibration, gpu, subject, backend, evidence_for)
 
-    def _pack(self, kind: type[Kernel], family: str | None, name: str, weight: float) -> PackedForest:
-        if not weight:
-            forest = Forest.empty()
-        else:
-            forest = self.bundle.families[family].forests[name] if family else self.bundle.power_forest
+    def _pack(self, kind: type[Kernel], family: str, name: str, weight: float) -> PackedForest:
+        forest = self.bundle.families[family].forests[name] if weight else Forest.empty()
         return PackedForest(forest.scaled(weight), names_of(kind)[0])
 
 

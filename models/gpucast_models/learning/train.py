@@ -20,6 +20,7 @@ from gpucast_data.importers import (
 from gpucast_data.kernels import KERNELS
 from gpucast_data.schema.errors import InputError
 from gpucast_models.bundle.family import Family, KernelScores
+from gpucast_models.bundle.power import PART as POWER
 from gpucast_models.bundle.storage import Bundle
 from gpucast_models.kernels.corrections.stored import Calibration, uncalibrated
 from gpucast_models.kernels.fitting.audit import audited_rows
@@ -33,7 +34,6 @@ from gpucast_models.kernels.fitting.one_family import (
     too_few_to_train,
     train_family,
 )
-from gpucast_models.kernels.fitting.power import PowerRows, fit_shared_power, power_on_unseen_gpus
 from gpucast_models.kernels.fitting.row_predictions import joined
 from gpucast_models.kernels.fitting.rows import Rows
 from gpucast_models.kernels.fitting.scores import Progress, combine, score_predictions, silent
@@ -89,9 +89,11 @@ def train(
         run.train_op(op, families, partial(show, done))
     refusals = list(run.notes)
 
-    show(len(chosen), "Training power and clocks")
+    show(len(chosen), "Training caps and clocks")
     bundle = run.bundle(load_power_limit_runs(paths), load_clock_runs(paths))
-    show(len(chosen), "Training tiles, graphs and LLMs")
+    show(len(chosen), "Training power, tiles, graphs and LLMs")
+    if asked & KERNELS.keys():
+        asked.add(POWER.name)
     wanted = [part.name for part in PARTS if not asked or asked & {part.name, *part.ops}]
     bundle, fitted = fit_parts(bundle, paths, wanted)
     # The compilers' part comes from labels that gpucast ships, so it is always up to date.
@@ -116,9 +118,7 @@ class _Run:
     base: Bundle
     sample: float
     families: dict[str, Family] = field(default_factory=dict)
-    extended: bool = False
     summaries: list[KernelScores] = field(default_factory=list)
-    power: list[tuple[str, PowerRows]] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)
     settings: dict[str, str] = field(default_factory=dict)
@@ -142,7 +142,6 @@ class _Run:
         for name, one in trained.items():
             extends = jobs[name][1]
             self.families[name] = one.family if extends else with_transfer_intervals(one.family, unseen_gpus)
-            self.power += [(op, part) for part in one.power]
             self.settings[name] = repr(effort_for(name))
         self.summaries += [
             score_predictions(joined(one.unseen_shapes for one in trained.values())),
@@ -165,7 +164,6 @@ class _Run:
                 usable.append(rows.sample(max(math.ceil(self.sample * len(rows)), _LEAST_SAMPLED_ROWS)))
         kept = kept_series(base, usable)
         if usable and kept:
-            self.extended = True
             fitted = ", ".join(f"{rows.backend} on {rows.gpu.name}" for rows in usable)
             self.notes.append(
                 f"{name}: fitted {fitted}. Its shared trees and {len(kept)} other series are carried over."
@@ -181,13 +179,6 @@ class _Run:
             for key in ("groups", "histograms")
         )
         summaries = [*self.summaries, KernelScores(headline={}, groups=groups, histograms=histograms)]
-        if self.power and not carried and not self.extended:
-            intervals, predictions = power_on_unseen_gpus(self.power)
-            forest = fit_shared_power([part for _, part in self.power])
-            bundle = replace(bundle, power_forest=forest, power_intervals=intervals)
-            summaries.append(score_predictions(predictions))
-        else:
-            self.notes.append("The power model for GPUs without readings is carried over.")
         clock_scores = self.base.scores.get("clock_model", {})
         if capped is not None and locked is not None:
             clock_model, clock_scores = fit_clock_model(capped, locked.runs)

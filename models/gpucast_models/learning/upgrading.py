@@ -8,7 +8,8 @@ from pathlib import Path
 from gpucast_data.kernels import KERNELS
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
-from gpucast_models.bundle.storage import KERNEL_METHODS, POWER, SHIPPED, Bundle, fingerprints, load_bundle
+from gpucast_models.bundle.power import PART as POWER
+from gpucast_models.bundle.storage import KERNEL_METHODS, SHIPPED, Bundle, fingerprints, load_bundle
 from gpucast_models.kernels.corrections.stored import PART as CALIBRATION
 from gpucast_models.learning.parts import PARTS
 
@@ -26,6 +27,8 @@ def up_to_date(bundle: Bundle) -> Bundle:
     own, todays = fingerprints(bundle), fingerprints(shipped)
     copies = _copies(bundle, own)
     stale = {name for name in copies if name in todays and own.get(name) != todays[name]} | outdated
+    if had_power_forests := "power.npz" in bundle.digests:
+        stale.add(POWER.name)
     if not stale:
         return replace(bundle, methods=KERNEL_METHODS)
 
@@ -35,6 +38,9 @@ def up_to_date(bundle: Bundle) -> Bundle:
         subject = bundle.families[name].op if name in bundle.families else name
         for op in next((spec.ops for spec in PARTS if spec.name == name), ()) or (subject,):
             notices[op] = [_replaced(subject)]
+    for family in (bundle.families[name] for name in bundle.families.keys() - copies if had_power_forests):
+        if any(name.startswith("power ") for name in family.forests):
+            notices.setdefault(family.op, [_replaced(f"the power of {family.op}")])
     if CALIBRATION.name in new.parts:
         from gpucast_data.readers.measurements import Measured
         from gpucast_models.learning.calibrate import calibrate
@@ -73,8 +79,6 @@ def _with_shipped(bundle: Bundle, shipped: Bundle, names: Collection[str]) -> Bu
     parts = {name: part for name, part in bundle.parts.items() if name not in names}
     parts |= {name: part for name, part in shipped.parts.items() if name in names}
     new = replace(bundle, families=kept | families, parts=parts, methods=KERNEL_METHODS)
-    if POWER in names:
-        new = replace(new, power_forest=shipped.power_forest, power_intervals=shipped.power_intervals)
     if not kept:
         return replace(new, scores=shipped.scores)
     ops = {family.op for family in families.values()} - {family.op for family in kept.values()}
@@ -83,6 +87,8 @@ def _with_shipped(bundle: Bundle, shipped: Bundle, names: Collection[str]) -> Bu
         + [one for one in shipped.scores[key] if one["op"] in ops]
         for key in ("groups", "histograms")
     }
+    # Format 1 kept the scores of its power forests here.
+    scores = {key: [one for one in found if one["target"] != "power"] for key, found in scores.items()}
     return replace(new, scores={**bundle.scores, **scores})
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from gpucast_data.kernels import Kernel
 from gpucast_data.kernels.base import Value
 from gpucast_models.physics.features import Setting
+from gpucast_models.physics.power import Draw, doubt_at
 from gpucast_models.physics.runtime import (
     LAUNCH_FLOOR_MS,
     busy_ms,
@@ -23,9 +24,6 @@ from gpucast_models.stats.intervals import Interval
 # How much wider an interval's ends get, as a logarithm, for each doubling outside the measured range.
 _WIDENING_PER_DOUBLING = 0.1
 _MOST_DOUBLINGS = 10
-_SUSPICIOUSLY_LOW = 1.3
-LONG_KERNEL_MS = 0.3
-"""Power readings of longer kernels scatter far less."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +31,9 @@ class Context:
     """All the numbers that the compiled code needs beside a kernel's sizes."""
 
     setting: Setting
-    idle_w: Value
-    limit_w: Value
-    has_own_power: Value
+    draw: Draw
     runtime_interval: Interval
-    # For kernels shorter than LONG_KERNEL_MS, and for the rest.
-    power_intervals: tuple[Interval, Interval]
+    power_interval: Interval
     # Peak memory is the count times the ratio, plus an offset that has an interval of its own.
     memory_ratio: Value
     memory_offsets_bytes: tuple[Value, Value, Value]
@@ -76,8 +71,6 @@ class Outputs(NamedTuple):
     bound: Value
     # The position of the extent that is furthest outside its measured range, or -1.
     outside: Value
-    # Whether the GPU's own power readings are far below what such a load draws elsewhere in the data.
-    read_low: Value
     # For caps and clocks: the compute roof alone, and the share of the runtime that DRAM or a link is busy.
     compute_roof_ms: Value
     moving_share: Value
@@ -87,15 +80,10 @@ def estimate(
     kernel: Kernel,
     context: Context,
     learned_ms: Value,
-    any_share: Value,
-    own_share: Value,
     moved: Value = 1,
     calibration: Adjustment | None = None,
 ) -> Outputs:
-    """The shares are of the power above idle: by the model for any GPU, and by this GPU's own readings.
-
-    ``moved`` is the factor by which other GPUs, or less work, bounded ``learned_ms``.
-    """
+    """``moved`` is the factor by which other GPUs, or less work, bounded ``learned_ms``."""
     setting = context.setting
     gpu, rates = setting.hardware, setting.rates
     work = kernel.work(setting.dtype)
@@ -108,28 +96,20 @@ def estimate(
     # A calibration may show that DRAM streams faster than we thought, but never faster than it can.
     best = replace(rates, memory=1.0) if calibration else rates
     runtime_ms = np.maximum(learned_ms, floor_ms(roofs, best, setting.conditions.cold))
-    any_w, own_w = (
-        _clip(context.idle_w + (context.limit_w - context.idle_w) * share, context.idle_w, context.limit_w)
-        for share in (any_share, own_share)
-    )
-    power_w = np.where(context.has_own_power, own_w, any_w)
-    read_low = any_w > _SUSPICIOUSLY_LOW * power_w
+    draw = context.draw
+    wanted = draw.demand(work.flops / work.shortcut, work.bytes + schedule.extra_bytes, least_ms, runtime_ms)
+    power_w = draw.power_w(wanted)
+    power_interval = Interval(*(end * doubt_at(wanted) for end in context.power_interval))
     runtime_interval = context.runtime_interval
-    is_long = runtime_ms >= LONG_KERNEL_MS
-    power_interval = Interval(
-        *(np.where(is_long, long, short) for short, long in zip(*context.power_intervals, strict=True))
-    )
     if calibration:
-        power_w = _clip(power_w * calibration.power_factor, context.idle_w, context.limit_w)
-        read_low = read_low & (calibration.power_doubt <= 0)
+        power_w = _clip(power_w * calibration.power_factor, draw.idle_w, draw.limit_w)
         runtime_interval = _narrowed(runtime_interval, calibration.runtime_doubt)
         power_interval = _narrowed(power_interval, calibration.power_doubt)
     runtime = _spread(runtime_ms, runtime_interval, widening, least_ms, np.inf)
     # Real kernels do break the laws now and then, so the interval still holds what the trees said.
     free_ms = np.maximum(runtime_ms / moved, least_ms)
     runtime = (runtime_ms, np.minimum(runtime[1], free_ms), np.maximum(runtime[2], free_ms))
-    power = _spread(power_w, power_interval, widening / 2, context.idle_w, context.limit_w)
-    power = (power_w, power[1], np.maximum(power[2], read_low * any_w))
+    power = _spread(power_w, power_interval, widening / 2 * doubt_at(wanted), draw.idle_w, draw.limit_w)
     counted = work.memory_bytes * context.memory_ratio
     memory = [
         np.ceil(np.maximum(work.memory_bytes, counted + offset)) for offset in context.memory_offsets_bytes
@@ -143,7 +123,7 @@ def estimate(
     estimates = (*runtime, *power, *energy_j(runtime, power), *memory)
     # However fast the trees say that it streams, a kernel's start runs at the core's clock.
     moving_share = _clip(np.minimum(moving_ms, runtime_ms - LAUNCH_FLOOR_MS) / runtime_ms, 0, 1)
-    return Outputs._make((*estimates, work.flops, least_ms, bound, outside, read_low, roofs[0], moving_share))
+    return Outputs._make((*estimates, work.flops, least_ms, bound, outside, roofs[0], moving_share))
 
 
 def energy_j(runtime_ms: Sequence[Value], power_w: Sequence[Value]) -> tuple[Value, Value, Value]:

@@ -64,16 +64,15 @@ class Predicted(NamedTuple):
 
 @dataclass(frozen=True)
 class TrialModel:
-    """An uncalibrated predictor with trial corrections. ``shared_power`` is as in a Router."""
+    """An uncalibrated predictor with trial corrections."""
 
     predictor: KernelPredictor
     runtime: KernelCorrection = NO_CORRECTION
     power: KernelCorrection = NO_CORRECTION
-    shared_power: bool = False
 
     def route(self, rows: Observed, conditions: Conditions = Conditions()) -> Route:  # noqa: B008 (frozen)
         return self.predictor.router.route(
-            rows.kind, rows.gpu, rows.dtype, rows.backend, rows.variant, conditions, self.shared_power
+            rows.kind, rows.gpu, rows.dtype, rows.backend, rows.variant, conditions
         )
 
     def predict(self, rows: Observed) -> Predicted:
@@ -203,8 +202,6 @@ def _fit(plain: TrialModel, rows: Observed) -> KernelFit:
     corrections = {"runtime": model.runtime}
     if has_power(rows).any():
         corrections["power"] = model.power
-        if route.program.context.has_own_power:
-            corrections["shared_power"] = replace(model, shared_power=True).with_power(rows, power).power
     setting = route.program.context.setting
     extents = kernel_of(rows.kind, rows.sizes.T).schedule(setting.dtype, setting.hardware).extents
     key, subject, backend = rows.key

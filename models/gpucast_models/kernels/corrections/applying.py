@@ -47,7 +47,6 @@ def applied(
     subject: CalibratedKernel,
     asked: str | None,
     evidence_for: Callable[[str | None], Evidence],
-    shared_power: bool,
 ) -> tuple[Evidence, Applied | None]:
     """The evidence to start from, and the route's own fit or else a share of another of its GPU's."""
     evidence, key = evidence_for(asked), gpu_key(gpu)
@@ -59,8 +58,8 @@ def applied(
     elif asked != backend:
         backend = calibration.usual_backend(key, subject, backend)
     if backend in own:
-        return evidence_for(backend), _own(own[backend], asked, shared_power)
-    return evidence, _borrowed(calibration, fits, gpu, subject, evidence, shared_power)
+        return evidence_for(backend), _own(own[backend], asked)
+    return evidence, _borrowed(calibration, fits, gpu, subject, evidence)
 
 
 def _borrowed(
@@ -69,7 +68,6 @@ def _borrowed(
     gpu: Gpu,
     subject: CalibratedKernel,
     evidence: Evidence,
-    shared_power: bool,
 ) -> Applied | None:
     backend = evidence.nearest.backend
     shares = calibration.carried_shares.get(subject.op, {})
@@ -86,11 +84,11 @@ def _borrowed(
         sources, key=lambda pair: (RELATIONS.index(pair[0]), pair[1].backend != backend, -pair[1].rows)
     )
     share, is_backend = shares[relation], relation == BACKEND
-    power = _power(fit, shared_power) if is_backend and _is_cublas(fit.subject) else NO_CORRECTION
+    power = fit.corrections.get("power") if is_backend and _is_cublas(fit.subject) else None
     return Applied(
         backend=backend,
         runtime=carried(fit.corrections["runtime"], relation, share, evidence.interval),
-        power=power.carried(share),
+        power=(power or NO_CORRECTION).carried(share),
         basis={"runtime": CALIBRATED} if is_backend else {},
         warnings=(
             *(() if is_backend else evidence.warnings),
@@ -103,7 +101,7 @@ def _borrowed(
     )
 
 
-def _own(fit: KernelFit, asked: str | None, shared_power: bool) -> Applied:
+def _own(fit: KernelFit, asked: str | None) -> Applied:
     warnings, basis = [], _ChangedBasis(runtime=CALIBRATED)
     if "power" in fit.corrections:
         basis["power"] = CALIBRATED
@@ -116,16 +114,11 @@ def _own(fit: KernelFit, asked: str | None, shared_power: bool) -> Applied:
     return Applied(
         backend=fit.backend,
         runtime=fit.corrections["runtime"],
-        power=_power(fit, shared_power),
+        power=fit.corrections.get("power", NO_CORRECTION),
         basis=basis,
         warnings=tuple(warnings),
         extents=fit.extents,
     )
-
-
-def _power(fit: KernelFit, shared_power: bool) -> KernelCorrection:
-    usual = fit.corrections.get("power", NO_CORRECTION)
-    return fit.corrections.get("shared_power", usual) if shared_power else usual
 
 
 def _carries_over(fit: KernelFit, relation: str, backend: str, evidence: Evidence) -> bool:

@@ -77,7 +77,7 @@ class KernelFit:
     """Whether it had any of this library. If not, the corrections also hold the gap between libraries."""
     extents: Mapping[str, Sequence[float]]
     corrections: Mapping[str, KernelCorrection]
-    """``runtime``; with readings also ``power``, and ``shared_power`` for routes that ask for that."""
+    """``runtime``, and with readings also ``power``."""
 
     @property
     def key(self) -> tuple[str, CalibratedKernel, str]:

@@ -6,6 +6,7 @@ Measurements that cover only some of its series extend the family of a base bund
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 from gpucast_data.importers.datasets import PUBLIC_SOURCES
@@ -16,7 +17,6 @@ from gpucast_models.kernels.fitting.boosting import Effort
 from gpucast_models.kernels.fitting.forests import Measured, fit_family, fit_series
 from gpucast_models.kernels.fitting.holdout import on_unseen_gpus, on_unseen_shapes, with_shape_intervals
 from gpucast_models.kernels.fitting.inversions import without_inversions
-from gpucast_models.kernels.fitting.power import PowerRows, fit_shared_power, power_rows
 from gpucast_models.kernels.fitting.rows import TEST_FOLD, Rows
 from gpucast_models.kernels.transfer import Unit, transferred_rates
 from gpucast_models.physics.runtime import Rates
@@ -32,7 +32,6 @@ class Trained:
     family: Family
     unseen_shapes: pd.DataFrame
     unseen_gpus: pd.DataFrame
-    power: list[PowerRows]
 
 
 def train_family(name: str, data: Sequence[Rows], effort: Effort, extends: Family | None) -> Trained:
@@ -51,15 +50,16 @@ def train_family(name: str, data: Sequence[Rows], effort: Effort, extends: Famil
             extends,
             series=(*kept_series(extends, family.series), *family.series),
             forests={**extends.forests, **family.forests},
-            power_intervals={**extends.power_intervals, **family.power_intervals},
         )
 
+    # Power is a part of its own, with its own scores.
+    data = [replace(rows, power_w=np.full(len(rows), np.nan)) for rows in data]
     unseen_shapes = pd.DataFrame()
     from_dram = [rows.take(~rows.from_l2) for rows in data]
     if training := [part for rows in from_dram if len(part := rows.take(rows.fold != TEST_FOLD))]:
         fitted = measured(training)
         family = complete(fit_family(name, fitted, effort, shared=shared))
-        bundle = Bundle(families={name: family}, power_forest=fit_shared_power(_power(fitted)))
+        bundle = Bundle(families={name: family})
         unseen_shapes = on_unseen_shapes(bundle, training, data)
     everything = measured(from_dram)
     family = with_shape_intervals(fit_family(name, everything, effort, shared=shared), unseen_shapes)
@@ -67,12 +67,7 @@ def train_family(name: str, data: Sequence[Rows], effort: Effort, extends: Famil
         family=complete(family),
         unseen_shapes=unseen_shapes,
         unseen_gpus=pd.DataFrame() if extends else on_unseen_gpus(name, everything, from_dram, effort),
-        power=_power(everything),
     )
-
-
-def _power(data: Measured) -> list[PowerRows]:
-    return [part for series, rows in data for part in power_rows(series, rows)]
 
 
 def too_few_to_train(base: Bundle, op: str, frame: pd.DataFrame) -> "pd.Series[bool]":

@@ -53,12 +53,9 @@ def predict_held_out(
     """By a bundle of one family that was fitted to ``training``, and by a random forest on the same rows."""
     (family,) = bundle.families
     router = Router(bundle)
-    baselines = {reading: RandomForest(training, reading, baseline_rows) for reading in READINGS.values()}
+    baseline = RandomForest(training, baseline_rows)
     return joined(
-        predict_rows(router, rows).assign(
-            family=family,
-            **{f"forest_{reading}": forest.predict(rows) for reading, forest in baselines.items()},
-        )
+        predict_rows(router, rows).assign(family=family, forest_runtime_ms=baseline.predict(rows))
         for rows in held_out
         if len(rows)
     )
@@ -74,21 +71,15 @@ def joined(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
 
 
 class RandomForest:
-    """The baseline: a reading's logarithm from the query's fields, the GPU's data sheet and the timing."""
+    """The baseline: the runtime's logarithm from the query's fields, the GPU's data sheet and the timing."""
 
-    def __init__(self, training: Sequence[Rows], reading: str, most_rows: int) -> None:
-        parts = [rows.take(~np.isnan(getattr(rows, reading))) for rows in training]
-        parts = [rows for rows in parts if len(rows)]
-        parts = [rows.sample(most_rows // len(parts)) for rows in parts]
-        self._model = None
-        if parts:
-            self._model = RandomForestRegressor(20, max_features=0.6, min_samples_leaf=2, random_state=0)
-            target = np.log(np.concatenate([getattr(rows, reading) for rows in parts]))
-            self._model.fit(np.concatenate([_columns(rows) for rows in parts]), target)
+    def __init__(self, training: Sequence[Rows], most_rows: int) -> None:
+        parts = [rows.sample(most_rows // len(training)) for rows in training]
+        self._model = RandomForestRegressor(20, max_features=0.6, min_samples_leaf=2, random_state=0)
+        target = np.log(np.concatenate([rows.runtime_ms for rows in parts]))
+        self._model.fit(np.concatenate([_columns(rows) for rows in parts]), target)
 
     def predict(self, rows: Rows) -> Floats:
-        if self._model is None:
-            return np.full(len(rows), np.nan)
         return np.asarray(np.exp(self._model.predict(_columns(rows))))
 
 

@@ -123,8 +123,6 @@ def _headline(groups: Sequence[GroupScore]) -> dict[str, float]:
                 figures["gemm_bf16_unseen_shapes_mean"] = group["mean"]
             case ["runtime", "unseen_gpu", "gemm", "bf16", gpu] if gpu != _ALL:
                 by_gpu.append(group["mean"])
-            case ["power", "unseen_shapes", "gemm", "all", "h200-sxm"]:
-                figures |= {"gemm_h200_power_mean": group["mean"], "gemm_h200_power_median": group["median"]}
     if by_gpu:
         figures["gemm_bf16_unseen_gpu_mean_over_gpus"] = rounded(np.mean(by_gpu))
     return {name: value for name, value in sorted(figures.items()) if value is not None}

@@ -1,5 +1,5 @@
 ; A calibration's corrections, as calibration/correction.py defines them. Only calibrated routes compile this.
-; Two headers follow the six forests: one corrects runtime, and the other power.
+; Two headers follow the two forests: one corrects runtime, and the other power.
 
 %Correction = type { ptr, ptr, i64, i64 }  ; settings, terms' numbers, terms, unused
 %Place = type <{ [$regimes x double], [$features x double] }>
@@ -123,7 +123,7 @@ done:
 ; Multiplies the physical estimate by the runtime's factor, so that the search for slower halves sees it,
 ; and writes after the features the least uncorrected answer, and the factor.
 define internal void @correct(ptr %kernel, ptr %context, ptr %forests, ptr %description) {
-  %correction.p = getelementptr %Correction, ptr %forests, i64 6
+  %correction.p = getelementptr %Correction, ptr %forests, i64 2
   %correction = load %Correction, ptr %correction.p
   %count = extractvalue %Correction %correction, 2
   %place = alloca %Place, align 8
@@ -166,10 +166,10 @@ define internal double @alone(ptr %kernel, ptr %context, ptr %forests, double %l
 define internal void @adjust(ptr %forests, ptr %description, ptr %learned) {
   %place = alloca %Place, align 8
   call void @locate(ptr %description, ptr %place)
-  %runtime = getelementptr %Correction, ptr %forests, i64 6
-  %power = getelementptr %Correction, ptr %forests, i64 7
-  %runtime.out = getelementptr double, ptr %learned, i64 4
-  %power.out = getelementptr double, ptr %learned, i64 6
+  %runtime = getelementptr %Correction, ptr %forests, i64 2
+  %power = getelementptr %Correction, ptr %forests, i64 3
+  %runtime.out = getelementptr double, ptr %learned, i64 2
+  %power.out = getelementptr double, ptr %learned, i64 4
   call void @factor_and_doubt(ptr %runtime, ptr %place, ptr %runtime.out)
   call void @factor_and_doubt(ptr %power, ptr %place, ptr %power.out)
   ret void

@@ -1,8 +1,7 @@
 ; The control flow of a prediction. All arithmetic is in @describe, @halve and @finish, traced from Python.
-; Names after a dollar sign are filled in for each kind of kernel. There are three pairs of forests: for
-; runtime, for power on any GPU, and for power on this one. @describe writes the physical estimate, then
-; the features. A line that starts with $$calibrated counts only if corrected.ll is joined to this,
-; and one with $$uncalibrated only if it is not.
+; Names after a dollar sign are filled in for each kind of kernel. The two forests are the shared one
+; and the series' own. @describe writes the physical estimate, then the features. A line that starts with
+; $$calibrated counts only if corrected.ll is joined to this, and one with $$uncalibrated only if it is not.
 
 declare double @forest_pair(ptr, ptr, i64)
 
@@ -103,11 +102,7 @@ define void @predict(i64 %count, ptr %kernels, ptr %context, ptr %forests, ptr %
 entry:
   %description = alloca double, i64 $description_length
   %learned = alloca double, i64 $learned
-  %any.share.p = getelementptr double, ptr %learned, i64 1
-  %own.share.p = getelementptr double, ptr %learned, i64 2
-  %moved.p = getelementptr double, ptr %learned, i64 3
-  %any.power = getelementptr { ptr, ptr, i64, i64 }, ptr %forests, i64 2
-  %own.power = getelementptr { ptr, ptr, i64, i64 }, ptr %forests, i64 4
+  %moved.p = getelementptr double, ptr %learned, i64 1
   br label %test
 test:
   %i = phi i64 [ 0, %entry ], [ %i.next, %row ]
@@ -123,11 +118,7 @@ row:
   $calibrated %moved = fadd double 1.0, 0.0
   store double %ms, ptr %learned
   store double %moved, ptr %moved.p
-  call void @describe(ptr %kernel, ptr %context, ptr %learned, ptr %description)
-  %any.share = call double @correction(ptr %any.power, ptr %description)
-  %own.share = call double @correction(ptr %own.power, ptr %description)
-  store double %any.share, ptr %any.share.p
-  store double %own.share, ptr %own.share.p
+  $calibrated call void @describe(ptr %kernel, ptr %context, ptr %learned, ptr %description)
   $calibrated call void @adjust(ptr %forests, ptr %description, ptr %learned)
   call void @finish(ptr %kernel, ptr %context, ptr %learned, ptr %answer)
   %i.next = add i64 %i, 1

@@ -23,6 +23,7 @@ from gpucast_models.kernels.machine_code.tracing import DECLARATIONS, trace
 from gpucast_models.kernels.machine_code.trees import ForestTable, PackedCorrection, link_trees
 from gpucast_models.physics.estimates import Adjustment, Context, Outputs, estimate
 from gpucast_models.physics.features import Conditions, Setting, describe
+from gpucast_models.physics.power import Draw
 from gpucast_models.physics.runtime import Rates, floor_ms, roofs_ms
 from gpucast_models.stats.intervals import Interval
 
@@ -35,8 +36,8 @@ _MOST_CORRECTION = 4.0
 # Of two measured GPUs, the better may be this much slower.
 _SLACK = 1.049
 
-# The runtime, the two shares of power, and the factor by which bounds moved the runtime.
-_LEARNED = 4
+# The runtime, and the factor by which bounds moved the runtime.
+_LEARNED = 2
 
 _ROWS_A_TASK = 2048
 _MOST_THREADS = min(4, os.cpu_count() or 1)
@@ -131,10 +132,10 @@ class KernelProgram:
         return [*half.values(), valid]
 
     def _finish(self, sizes: list[Value], context: list[Value], learned: list[Value]) -> Outputs:
-        runtime_ms, any_share, own_share, moved, *rest = learned
+        runtime_ms, moved, *rest = learned
         kernel, filled = kernel_of(self._kind, sizes), _filled(self._blank, iter(context))
         calibration = Adjustment(*rest) if rest else None
-        return estimate(kernel, filled, runtime_ms, any_share, own_share, moved, calibration)
+        return estimate(kernel, filled, runtime_ms, moved, calibration)
 
     def _neighbour(self, sizes: list[Value], less: list[Value]) -> list[Value]:
         neighbour, exists = kernel_of(self._kind, sizes).neighbour(*less)
@@ -231,11 +232,9 @@ def _blank_context(extents: int) -> Context:
     )
     return Context(
         setting=setting,
-        idle_w=0,
-        limit_w=0,
-        has_own_power=0,
+        draw=Draw(**{field.name: 0 for field in dataclasses.fields(Draw)}),
         runtime_interval=Interval(0, 0),
-        power_intervals=(Interval(0, 0), Interval(0, 0)),
+        power_interval=Interval(0, 0),
         memory_ratio=0,
         memory_offsets_bytes=(0, 0, 0),
         extent_ranges=((0, 0),) * extents,

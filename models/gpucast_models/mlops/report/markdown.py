@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpucast_data.io.formatting import percent, printable
+from gpucast_models.bundle.power import PART as POWER
 from gpucast_models.mlops.report.content import ALL, SPLITS, Entry, Report
+from gpucast_models.mlops.report.overview import part_overview
 
 TITLE = "# gpucast accuracy report"
 
@@ -34,6 +36,8 @@ def render(report: Report, plots: Mapping[tuple[str, str], Mapping[str, str]]) -
         title, meaning = SPLITS[split]
         blocks += [f"## {title}: {target}", meaning]
         blocks += _section(report.entries("groups", split, target), plots[split, target])
+    if report.scores is report.bundle.scores and (power := POWER.find(report.bundle)):
+        blocks += _power(power.scores)
     if "dropped" in report.scores:
         blocks += _counts("Rows left out of these scores", "rule", report.scores["dropped"])
     if clock_model := report.scores.get("clock_model"):
@@ -52,6 +56,16 @@ def _section(groups: Sequence[Entry], plots: Mapping[str, str]) -> Iterator[str]
     for op in dict.fromkeys(group["op"] for group in by_gpu):
         yield f"### {_text(op)}, by GPU"
         yield _scores([group for group in by_gpu if group["op"] == op], ("dtype", "gpu"))
+
+
+def _power(scores: Entry) -> Iterator[str]:
+    part = part_overview(POWER.name, scores)
+    yield from (f"## {part['title']}", part["meaning"])
+    for section in part["sections"]:
+        rows = ({**row, "work": " on ".join(row["path"])} for row in section["rows"])
+        yield from (f"### {section['title']}", _scores(rows, ("work",)))
+    counts = {f"{op}: {rule}": n for op, own in scores.get("readings", {}).items() for rule, n in own.items()}
+    yield from _counts("Readings of power", "verdict", counts)
 
 
 def _training(provenance: Entry) -> Iterator[str]:

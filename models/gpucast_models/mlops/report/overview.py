@@ -7,6 +7,10 @@ from gpucast_models.bundle.storage import Bundle
 from gpucast_models.mlops.report.content import ALL, SPLITS, Report
 
 _PARTS = {
+    "power": (
+        "Kernels' power",
+        "Against readings that can be trusted, given the time that each kernel took.",
+    ),
     "llm_inference": ("LLM serving", "Against other labs' benchmarks."),
     "llm_training": ("LLM training", "Against published runs, with (model, GPU) groups held out whole."),
     "pytorch": ("PyTorch models", "Against whole steps of networks."),
@@ -14,6 +18,10 @@ _PARTS = {
 }
 # Keys of a part's scores that do not explain themselves, in the order shown.
 _TITLES = {
+    "unseen_gpu": "Unseen GPU",
+    "unseen_gpu_below_the_limit": "Unseen GPU, where the reading is below 90% of the limit",
+    "unseen_gpu_all_readings": "Unseen GPU, with the readings that were set aside",
+    "your_gpus": "Unseen shapes, on the GPUs that you measured",
     "unseen_groups": "A model on a GPU, held out whole",
     "without_equal_lengths": "The same, where the query does not say that all lengths were equal",
     "three_runs_of_the_group": "After calibrating on three runs of that model and GPU",
@@ -33,6 +41,7 @@ _TITLES = {
     "before": "before calibrating",
     "after": "after calibrating",
     "by_series": "Unseen networks, by series",
+    "always_the_limit": "For comparison: the power limit, whatever the work",
     "kernels_alone": "For comparison: kernels summed, uncorrected",
     "neusight_itself": "For comparison: NeuSight's own predictions",
 }
@@ -90,7 +99,7 @@ def accuracy_overview(bundle: Bundle) -> AccuracyOverview:
         "note": Report.of_training(bundle).note,
         "splits": [{"name": name, "title": title, "meaning": text} for name, (title, text) in SPLITS.items()],
         "kernels": bundle.scores.get("groups", []),
-        "parts": [_part(name, scores) for name in names if (scores := bundle.parts[name].scores)],
+        "parts": [part_overview(name, scores) for name in names if (scores := bundle.parts[name].scores)],
     }
 
 
@@ -98,7 +107,7 @@ def _in_order(first: Iterable[str], keys: Collection[str]) -> list[str]:
     return [key for key in dict.fromkeys((*first, *keys)) if key in keys]
 
 
-def _part(name: str, scores: Mapping[str, Any]) -> PartOverview:
+def part_overview(name: str, scores: Mapping[str, Any]) -> PartOverview:
     title, meaning = _PARTS.get(name, (name, ""))
     sections: list[ScoreSection] = [
         {"title": _TITLES.get(key, key.replace("_", " ").capitalize()), "rows": rows}
