@@ -14,7 +14,6 @@ MEAN_ERRORS = {
     "attention_unseen_shapes_mean": 0.0844,
     "gemm_bf16_unseen_gpu_mean_over_gpus": 0.1294,
     "gemm_bf16_unseen_shapes_mean": 0.0744,
-    "gemm_h200_power_mean": 0.2132,
     "gemm_unseen_gpu_mean": 0.1807,
     "gemm_unseen_shapes_mean": 0.1035,
     "moe_unseen_gpu_mean": 0.1901,

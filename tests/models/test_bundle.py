@@ -46,7 +46,7 @@ def test_a_kernel_that_the_bundle_lacks_is_an_error(small):
 
 
 @pytest.mark.parametrize(
-    "name", [MANIFEST, "softmax-fp32.npz", "softmax-fp32.json", "power.npz", "scores.json"]
+    "name", [MANIFEST, "softmax-fp32.npz", "softmax-fp32.json", "part-power.json", "scores.json"]
 )
 def test_a_cut_file_is_noticed_on_loading(small, name):
     (small / name).write_bytes((small / name).read_bytes()[:-20])
@@ -56,7 +56,7 @@ def test_a_cut_file_is_noticed_on_loading(small, name):
 
 def test_a_newer_format_asks_for_an_upgrade(small):
     manifest = json.loads((small / MANIFEST).read_text())
-    (small / MANIFEST).write_text(json.dumps(manifest | {"format_version": 2}))
+    (small / MANIFEST).write_text(json.dumps(manifest | {"format_version": 3}))
     with pytest.raises(gpucast.GpucastError, match="Upgrade gpucast"):
         gpucast.load_model(small)
 
@@ -92,11 +92,12 @@ def test_a_released_format_still_answers_within_its_intervals(stored):
     model = gpucast.load_model(stored / "bundle")
     for case in json.loads((stored / "answers.json").read_text()):
         answer = model.predict(case["query"])
-        for name in ("runtime_ms", "power_w"):
-            assert answer[name]["low"] <= case[name]["high"], case["query"]
-            assert answer[name]["high"] >= case[name]["low"], case["query"]
+        assert answer["runtime_ms"]["low"] <= case["runtime_ms"]["high"], case["query"]
+        assert answer["runtime_ms"]["high"] >= case["runtime_ms"]["low"], case["query"]
+        # Its power forests give way to the shipped model of power.
+        assert answer["power_w"]["value"] == pytest.approx(gpucast.predict(case["query"])["power_w"]["value"], rel=0.3)
         notices = [notice for notice in answer["notices"] if notice["code"] == "part_replaced"]
-        assert len(notices) == (answer["op"] == "collective")
+        assert len(notices) == (answer["op"] in ("collective", "gemm", "attention"))
 
 
 def test_a_bundle_for_later_formulas_asks_for_an_upgrade(small):

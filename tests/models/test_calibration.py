@@ -271,7 +271,8 @@ def test_a_stored_calibration_is_fitted_again_and_stays_within_its_intervals():
     for query, expected in case["answers"]:
         answer = predictor.predict(query)
         for name, estimate in expected.items():
-            assert estimate["low"] <= answer[name]["value"] <= estimate["high"]
+            if name != "power_w" or answer["basis"]["power"] == "calibrated":
+                assert estimate["low"] <= answer[name]["value"] <= estimate["high"]
     assert predictor.predict(case["answers"][0][0])["basis"]["runtime"] == "calibrated"
 
 

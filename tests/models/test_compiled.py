@@ -72,10 +72,9 @@ def test_compiled_formulas_equal_numpy(random_queries):
         route = router.route(type(kernel), query.gpu, query.dtype, None, kernel.variant())
         sizes = [spec.encode(getattr(kernel, name)) for name, spec in fields_of(type(kernel)).items()]
         compiled = route.program.within(()).one(sizes)
-        expected = estimate(kernel, route.program.context, compiled.runtime_ms, 0, 0)
+        expected = estimate(kernel, route.program.context, compiled.runtime_ms)
         for name in compiled._fields:
-            if not name.startswith(("power", "energy", "read_low")):
-                assert getattr(compiled, name) == pytest.approx(getattr(expected, name), rel=1e-12), name
+            assert getattr(compiled, name) == pytest.approx(getattr(expected, name), rel=1e-12), name
 
 
 def test_compiled_runtime_is_the_physics_times_the_trees(random_queries):

@@ -84,15 +84,6 @@ def test_power_is_measured_only_where_there_are_readings():
     assert width(h100, "power_w") > width(h200, "power_w")
 
 
-def test_power_that_a_lagging_sensor_read_is_flagged_and_not_passed_on():
-    # 32 MB of weights in about 15 microseconds, which the H200's table has at about 200 W.
-    short = GEMM | {"m": 128, "n": 4096}
-    h200, h100 = (gpucast.predict(short | {"gpu": gpu}) for gpu in ("h200-sxm", "h100-sxm"))
-    assert any("sensor lagged" in warning for warning in h200["warnings"])
-    assert h200["power_w"]["high"] > 350
-    assert h100["power_w"]["value"] > 350
-
-
 def test_more_watts_for_each_flop_get_closer_to_the_peak():
     sheet = {"name": "mine", "like": "a40"}
     assert value(GEMM, gpu=sheet | {"limit_w": 150}) > 1.15 * value(GEMM, gpu=sheet | {"limit_w": 300})
