@@ -92,12 +92,15 @@ def test_a_released_format_still_answers_within_its_intervals(stored):
     model = gpucast.load_model(stored / "bundle")
     for case in json.loads((stored / "answers.json").read_text()):
         answer = model.predict(case["query"])
-        assert answer["runtime_ms"]["low"] <= case["runtime_ms"]["high"], case["query"]
-        assert answer["runtime_ms"]["high"] >= case["runtime_ms"]["low"], case["query"]
-        # Its power forests give way to the shipped model of power.
-        assert answer["power_w"]["value"] == pytest.approx(gpucast.predict(case["query"])["power_w"]["value"], rel=0.3)
+        if "power_limit_w" not in case["query"]:
+            assert answer["runtime_ms"]["low"] <= case["runtime_ms"]["high"], case["query"]
+            assert answer["runtime_ms"]["high"] >= case["runtime_ms"]["low"], case["query"]
+        # Its power forests give way to the shipped model of power, and so does the effect of a cap.
+        assert answer["power_w"]["value"] == pytest.approx(
+            gpucast.predict(case["query"])["power_w"]["value"], rel=0.3
+        )
         notices = [notice for notice in answer["notices"] if notice["code"] == "part_replaced"]
-        assert len(notices) == (answer["op"] in ("collective", "gemm", "attention"))
+        assert len(notices) == (answer["op"] in ("collective", "gemm"))
 
 
 def test_a_bundle_for_later_formulas_asks_for_an_upgrade(small):

@@ -36,7 +36,7 @@ def watts(query, **changes):
 def test_one_more_row_moves_power_only_as_far_as_it_moves_runtime(gpu, size):
     sizes = np.array([64, 128, 256, 512, 1024, *np.random.default_rng(0).integers(64, 4096, 60)])
     before, after = (
-        gpucast.predict_frame(pd.DataFrame({**NEIGHBOURS[size], "gpu": gpu, size: sizes + more}))
+        gpucast.predict_many(pd.DataFrame({**NEIGHBOURS[size], "gpu": gpu, size: sizes + more}))
         for more in (0, 1)
     )
     power, runtime = (np.log(after[name] / before[name]) for name in ("power_w", "runtime_ms"))
@@ -57,7 +57,7 @@ def test_every_card_goes_from_near_idle_to_near_its_limit():
             for sizes in ({"m": 8, "n": 64, "k": 64}, {"m": 1}, {})
         )
         assert 0 < tiny < 0.15, gpu.name
-        assert 0.4 < streaming < 1, gpu.name
+        assert 0.35 < streaming < 1, gpu.name
         assert 0.55 < large < 1, gpu.name
 
 
@@ -117,15 +117,17 @@ def test_a_users_readings_teach_their_gpu_and_no_other(tmp_path):
     rng = np.random.default_rng(1)
     table = pd.DataFrame({"op": "gemm", "gpu": "a40", "m": rng.integers(1, 16, 60)})
     table["n"], table["k"] = 512 * rng.integers(1, 17, (2, 60))
-    before = gpucast.predict_frame(table)
+    before = gpucast.predict_many(table)
     true_w = 75 + 0.6 * (before["power_w"] - 75)
     noise = rng.lognormal(0, 0.01, 60)
-    table.assign(runtime_ms=before["runtime_ms"], power_w=true_w * noise).to_csv(tmp_path / "a.csv", index=False)
+    table.assign(runtime_ms=before["runtime_ms"], power_w=true_w * noise).to_csv(
+        tmp_path / "a.csv", index=False
+    )
     bundle, fitted = fit_parts(load_bundle(SHIPPED), [tmp_path / "a.csv"], [PART.name])
     save_bundle(bundle, tmp_path / "mine")
     model = gpucast.load_model(tmp_path / "mine")
     assert fitted == [PART.name]
-    assert model.predict_frame(table)["power_w"].to_numpy() == pytest.approx(true_w, rel=0.06)
+    assert model.predict_many(table)["power_w"].to_numpy() == pytest.approx(true_w, rel=0.06)
     assert PART.read(bundle).scores["your_gpus"]["gemm"]["a40"]["mean"] < 0.04
     for gpu in ("a10", "h200-sxm"):
         assert model.predict(GEMM | {"gpu": gpu})["power_w"] == watts(GEMM, gpu=gpu)

@@ -1,6 +1,6 @@
-"""A kernel's steady power: idle, plus what busy SMs draw, plus each FLOP's and byte's energy, up to the limit.
+"""A kernel's steady power: idle, plus busy SMs, plus each FLOP's and byte's energy, up to the limit.
 
-Energies start from data sheets, as the watts above idle for each unit of peak rate. Fitted factors scale them.
+Energies start from data sheets, as watts above idle for each unit of peak rate. Fitted factors scale them.
 """
 
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ _FULL_POWER = {
     "cdna3": "mi325x",
     "cdna4": "mi355x",
 }
-# CUDA cores at their peak rate draw this share of what tensor cores do at theirs. No table has it: a judgement.
+# CUDA cores at their peak rate draw this share of what tensor cores do at theirs. This is a judgement.
 _CUDA_CORES_SHARE = 0.7
 # The share of the range from idle to the limit that any run of kernels draws, as the lowest readings show.
 _AWAKE_SHARE = 0.03
@@ -85,7 +85,7 @@ class Draw:
 
 
 def doubt_at(demand: Value) -> Value:
-    """The share of an interval's width that holds at this demand: the limit hides an error in the energies."""
+    """The share of an interval's width that holds at this demand: the limit hides errors in energy."""
     return _DOUBT_AT_LIMIT + (1 - _DOUBT_AT_LIMIT) / (1 + demand**_BEND)
 
 
@@ -113,7 +113,7 @@ def _sheet_energies_mj(gpu: Gpu, kind: type[Kernel], dtype: Dtype) -> tuple[floa
 @dataclass(frozen=True, kw_only=True)
 class PowerModel:
     logs: Mapping[str, tuple[float, float, float]] = field(default_factory=dict)
-    """By scope, such as ``format fp8`` or ``architecture hopper``, what it adds to each factor's logarithm."""
+    """By scope, such as ``format fp8`` or ``architecture hopper``, what it adds to the factors' logs."""
     measured: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By ``gpu_key``, the ops that it has trusted readings of."""
     own_intervals: Mapping[str, Interval] = field(default_factory=dict)

@@ -99,10 +99,11 @@ def throttled(
     doubt = slowdown**model.spread
     # The kernel may draw as much as the top of its interval, and then a cap slows it more.
     hungry, _ = replace(run, power_w=free.power_w_high).under(cap_w, clock_mhz / gpu.max_clock_mhz)
+    top = np.hypot(np.log(free.runtime_ms_high / free.runtime_ms * doubt), np.log(hungry / slowdown))
     runtime = (
         free.runtime_ms * slowdown,
         np.maximum(free.runtime_ms_low * slowdown / doubt, least_ms),
-        np.maximum(free.runtime_ms_high * slowdown * doubt, free.runtime_ms * hungry),
+        free.runtime_ms * slowdown * np.exp(top),
     )
     drop = power_w / free.power_w
     power = (

@@ -3,24 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from gpucast_data.gpus import Gpu
 from gpucast_models.bundle.family import Series
 from gpucast_models.bundle.forest import Forest
 from gpucast_models.kernels.fitting.boosting import Trees, fit_forest
-from gpucast_models.kernels.fitting.row_predictions import errors_in, joined
 from gpucast_models.kernels.fitting.rows import Rows
 from gpucast_models.kernels.machine_code.program import names_of
-from gpucast_models.kernels.machine_code.trees import forest_values
 from gpucast_models.physics.features import POWER_FEATURES, Conditions
 from gpucast_models.stats.arrays import Floats
-from gpucast_models.stats.holdout import held_out_intervals, splits
-from gpucast_models.stats.intervals import UNSCORED, Interval, conformal
+from gpucast_models.stats.intervals import Interval
 
 # Many readings of short kernels are far too low: their loops ended before the sensor's one-second average
 # caught up. None is too high. So what carries over to other GPUs follows the upper readings.
