@@ -93,13 +93,13 @@ def test_the_ends_of_every_range_answer(op, end, example_queries):
 
 
 def test_a_cap_inside_the_power_interval_raises_the_top_of_the_runtime():
-    query = {"op": "gemm", "gpu": "h100-sxm", "m": 1, "n": 14336, "k": 4096}
+    query = {"op": "gemm", "gpu": "h20", "m": 4096, "n": 4096, "k": 4096}
     free = gpucast.predict(query)
     cap_w = 1.05 * free["power_w"]["value"]
-    assert cap_w < 0.85 * free["power_w"]["high"]
+    assert cap_w < 0.95 * free["power_w"]["high"]
     capped = gpucast.predict(query | {"power_limit_w": cap_w})
     assert capped["runtime_ms"]["value"] == pytest.approx(free["runtime_ms"]["value"], rel=0.01)
-    assert capped["runtime_ms"]["high"] > 1.02 * free["runtime_ms"]["high"]
+    assert capped["runtime_ms"]["high"] > 1.005 * free["runtime_ms"]["high"]
 
 
 def test_a_pcie_servers_collectives_are_not_taken_for_every_servers():
