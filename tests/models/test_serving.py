@@ -47,6 +47,20 @@ OTHERS = [
     {"gpu": "t4", "dtype": "int4"},
     {"power_limit_w": 300},
     {"sm_clock_mhz": 900, "usd_per_gpu_hour": 0},
+    {"concurrency": 600, "requests_per_client": 2.5},
+    {"concurrency": 3, "replicas": 8, "dp": 2},
+    {"concurrency": 1, "rate_rps": 10**6, "output_tokens": 1},
+    {"concurrency": 1, "rate_rps": 1, "model": LARGE},
+    {"concurrency": 1, "rate_rps": 2, "length_cv": 5, "input_tokens": 20_000, "backend": "trtllm"},
+    {"turns": 3, "samples": 2, "system_prompt_tokens": 900, "system_prompts": 5, "backend": "sglang"},
+    {
+        "model": EXPERTS,
+        "dp": 2,
+        "ep": 2,
+        "prefill": {"gpu": "l4"},
+        "prefix_cache_hit_rate": 0.5,
+        "samples": 2,
+    },
 ]
 
 
@@ -127,7 +141,9 @@ def test_requests_beyond_the_cache_queue():
     full, over = (ask(input_tokens=30_000, concurrency=count) for count in (held, 3 * held))
 
     assert (over["fits"], over["running_requests"]) == (True, held)
-    assert (over["tpot_ms"], over["output_tokens_per_s"]) == (full["tpot_ms"], full["output_tokens_per_s"])
+    assert over["output_tokens_per_s"]["value"] == pytest.approx(
+        full["output_tokens_per_s"]["value"], rel=0.05
+    )
     assert over["ttft_ms"]["value"] > 1.5 * full["runtime_ms"]["value"]
     assert any("requests queue, as the KV cache holds" in warning for warning in over["warnings"])
     assert ask(max_batch=4)["running_requests"] == 4

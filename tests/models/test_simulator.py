@@ -14,7 +14,7 @@ from gpucast_models.workloads.llm_serving.simulator.simulation import Clients, R
 
 @dataclass
 class Plain:
-    """A step takes ``step_s``, ``each_s`` for each of its tokens, and ``read_s`` for each of their context."""
+    """A step takes ``step_s``, ``each_s`` for each of its tokens, and ``read_s`` for each that they read."""
 
     step_s: float = 0.0
     each_s: float = 0.0

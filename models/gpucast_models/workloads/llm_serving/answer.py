@@ -15,6 +15,19 @@ class ServingOverflow(TypedDict):
     changes: Annotated[list[Change], "Each makes it fit. The least disruptive comes first."]
 
 
+class LatencyPercentiles(TypedDict):
+    p50: float
+    p95: float
+    p99: float
+
+
+class ServingPercentiles(TypedDict):
+    """Over the requests. Null where the closed form answers, which gives only means."""
+
+    ttft_ms: LatencyPercentiles
+    tpot_ms: Annotated[LatencyPercentiles | Null, "Of each request's mean. Null with one token of output."]
+
+
 class ServingSpeed(TypedDict):
     ttft_ms: Annotated[Estimate, "Mean time to the first token, queueing included."]
     tpot_ms: Annotated[
@@ -22,6 +35,8 @@ class ServingSpeed(TypedDict):
     ]
     input_tokens_per_s: Annotated[Estimate, "The prompts' tokens that the whole deployment takes in."]
     output_tokens_per_s: Annotated[Estimate, "Of the whole deployment, prefill included."]
+    percentiles: ServingPercentiles | Null
+    overloaded: Annotated[bool, "Requests arrive faster than they are served, so the queue keeps growing."]
 
 
 class TokenCosts(TypedDict):
@@ -35,7 +50,7 @@ class TokenCosts(TypedDict):
 class LlmInferenceAnswer(Answer, ServingSpeed, TokenCosts):
     model: Annotated[str, "The model that was understood."]
     kv_dtype: Annotated[str, "The format of the KV cache."]
-    gpus: Annotated[int, "The GPUs of the deployment."]
+    gpus: Annotated[int, "The GPUs of all the replicas, those that prefill included."]
     speed_of_light_share: Annotated[float, "speed_of_light_ms over runtime_ms."]
     parameters: Annotated[int, "All the model's parameters."]
     active_parameters: Annotated[int, "Those that one token uses."]
@@ -44,6 +59,8 @@ class LlmInferenceAnswer(Answer, ServingSpeed, TokenCosts):
     kv_cache_tokens: Annotated[int, "The tokens that the deployment's cache holds."]
     max_concurrency: Annotated[int, "The requests of these lengths that the cache holds."]
     running_requests: Annotated[int, "The requests that run at once. The rest of concurrency queues."]
+    cached_share: Annotated[float, "The share of the prompts' tokens that the prefix cache held."]
+    preemptions_per_request: Annotated[float, "How often a full cache sends a request back to the queue."]
     time_breakdown_ms: Annotated[dict[str, float], "Where a request's runtime_ms goes."]
     memory_breakdown: Annotated[dict[str, float], "The bytes of memory_bytes, by part."]
     overflow: ServingOverflow | Null

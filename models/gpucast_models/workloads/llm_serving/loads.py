@@ -60,6 +60,10 @@ class UsualRequest(NamedTuple):
             inputs, new, outputs, inputs - (inputs - common) / asked.samples, system + asked.turns * turn
         )
 
+    @property
+    def longest_prompt(self) -> int:
+        return self.longest_tokens - self.output_tokens
+
     def held(self, engine: Deployment, output_share: float) -> int:
         """How many run at once, if each has room for this share of its output. 0 if not even one fits."""
         if not engine.max_concurrency(self.longest_tokens):

@@ -18,6 +18,8 @@ from gpucast_models.workloads.llm_serving.simulator.routers import ROUTERS
 from gpucast_models.workloads.llm_serving.simulator.simulation import Clients, ReplicaPool, Simulation
 from gpucast_models.workloads.llm_serving.simulator.step_table import StepTable
 
+OVERLOAD = 1.01
+"""The ``stretch`` above which a queue grows for as long as the load lasts."""
 _BOUNDLESS_BYTES = 2**60
 
 
@@ -62,6 +64,27 @@ class ReplayOutcome:
     def cached_share(self) -> float:
         """Of all the prompts' tokens."""
         return float(self.hit_tokens.sum() / max(self.requests.input_tokens.sum(), 1))
+
+    @property
+    def overloaded(self) -> bool:
+        """Whether requests end ever later, past the first quarter of them."""
+        return self.stretch(np.arange(len(self.requests)) >= len(self.requests) / 4) > OVERLOAD
+
+    def stretch(self, chosen: NDArray[np.bool_]) -> float:
+        """How many times as long it takes to serve some requests as they take to arrive."""
+        at = np.flatnonzero(chosen & np.isfinite(self.finish_s))
+        if len(at) < 3:
+            return 1
+        # As if all had outputs of one length, so that the chance of a long one does not count.
+        ends_s = self.first_token_s[at] + self.tpot_ms[at] / 1000 * (
+            self.requests.output_tokens[at].mean() - 1
+        )
+        third = len(at) // 3
+        serving_s, arriving_s = (
+            times_s[-third:].mean() - times_s[:third].mean()
+            for times_s in (ends_s, self.requests.arrival_s[at])
+        )
+        return float(serving_s / arriving_s) if arriving_s else 1
 
     def totals_at(self, times_s: Floats, phase: Phase = "both") -> tuple[Floats, Floats]:
         """A pool's busy seconds and its joules above idle, from the start to each time."""

@@ -109,7 +109,9 @@ class Simulation:
             now_s, kind, number = events[0]
             if kind < _RUN:
                 heappop(events)
-                if (changed := pools[kind].send(number, now_s)) is not None:
+                if self._clients and pools[kind].ledger.fixed_blocks[number] < 0:
+                    self._answer(self._clients, number, now_s)
+                elif (changed := pools[kind].send(number, now_s)) is not None:
                     heappush(events, (pools[kind].replicas[changed].due_s, _RUN + kind, changed))
                 continue
             pool = pools[kind - _RUN]
