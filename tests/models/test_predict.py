@@ -252,3 +252,11 @@ def test_an_empty_dataframe_gets_an_empty_one():
     answers = gpucast.predict_many(pd.DataFrame(columns=list(GEMM)))
     assert answers.empty
     assert "runtime_ms" in answers
+
+
+def test_a_sparse_mask_says_its_speed_up_alone_and_in_a_frame():
+    dense = DECODE | {"batch": 1, "q_len": 8192}
+    queries = [dense, *(dense | {"pattern": "block_sparse", "density": share} for share in (0.1, 0.5))]
+    answers, frame = gpucast.predict_many(queries), gpucast.predict_many(pd.DataFrame(queries))
+    assert list(frame["warnings"]) == [tuple(answer["warnings"]) for answer in answers]
+    assert ["sparse_speedup" in codes for codes in frame["notices"]] == [False, True, True]

@@ -1,7 +1,7 @@
 """Answer a DataFrame of queries with a DataFrame, a column at a time."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -12,7 +12,7 @@ import pandas as pd
 from gpucast_data.queries.frames import QueryGroup, parse_frame
 from gpucast_data.schema.answers import BOUNDS, ESTIMATES, TARGETS, Answer
 from gpucast_data.schema.errors import InputError
-from gpucast_data.schema.notices import Warned, warned
+from gpucast_data.schema.notices import Notice, Warned, warned
 from gpucast_models.kernels.caveats import Flags, caveats, flags_of
 from gpucast_models.kernels.machine_code.program import kernel_of
 from gpucast_models.kernels.predictor import KernelPredictor, check_cap
@@ -67,6 +67,13 @@ class _AnswerTable:
         self.numbers[:, position] = [flat.pop(name) for name in _NUMBERS]
         self.label_of_row[position] = len(self.labels)
         self.labels.append(flat)
+
+    def add_notices(self, position: int, notices: Sequence[Notice]) -> None:
+        """To one row, which then no longer shares its labels."""
+        shared = self.labels[self.label_of_row[position]]
+        added = {name: shared[name] + cells for name, cells in _warning_cells(warned(notices)).items()}
+        self.label_of_row[position] = len(self.labels)
+        self.labels.append(shared | added)
 
     def fail(self, positions: Any, error: InputError) -> None:
         self.label_of_row[positions] = len(self.labels)
@@ -153,3 +160,5 @@ def _answer(predictor: KernelPredictor, group: QueryGroup, variant: int, table: 
                 **{f"basis_{target}": value for target, value in basis.items()},
             }
         )
+    for row in np.flatnonzero(kernel_of(group.kind, group.numbers.T).is_sparse()):
+        table.add_notices(group.positions[row], kernel_of(group.kind, group.numbers[row]).notices())

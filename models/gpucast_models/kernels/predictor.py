@@ -94,7 +94,7 @@ class KernelPredictor:
             "bound": BOUNDS[int(out.bound)],
             "fits": flags.fits,
             "basis": basis,
-            **warned((*asked.warnings, *warnings)),
+            **warned((*asked.warnings, *warnings, *kernel.notices())),
         }
 
     def throttle(self, free: Outputs, gpu: Gpu, cap_w: Value, clock_mhz: Value) -> tuple[Outputs, Value]:

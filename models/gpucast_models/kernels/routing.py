@@ -175,6 +175,7 @@ class Router:
                 measured_input_bytes=DTYPES[evidence.dtype].input_bytes,
             ),
             draw=draw_of(power, gpu, kind, DTYPES[dtype]),
+            short_runtime_interval=evidence.short_interval,
             runtime_interval=evidence.interval,
             power_interval=power.own_intervals[gpu_key(gpu)] if is_read else power.interval,
             memory_ratio=(memory or _COUNTED_MEMORY).ratio,

@@ -17,6 +17,7 @@ from gpucast_data.importers import (
     load_measurements,
     load_power_limit_runs,
 )
+from gpucast_data.importers.datasets import is_for_checking
 from gpucast_data.kernels import KERNELS
 from gpucast_data.schema.errors import InputError
 from gpucast_models.bundle.family import Family, KernelScores
@@ -37,6 +38,7 @@ from gpucast_models.kernels.fitting.one_family import (
 from gpucast_models.kernels.fitting.row_predictions import joined
 from gpucast_models.kernels.fitting.rows import Rows
 from gpucast_models.kernels.fitting.scores import Progress, combine, score_predictions, silent
+from gpucast_models.kernels.other_labs import PART as LABS
 from gpucast_models.learning.calibrate import Recalibration
 from gpucast_models.learning.parts import PARTS, fit_parts
 from gpucast_models.workloads.registry import MEASURED_OPS
@@ -83,6 +85,7 @@ def train(
     for done, op in enumerate(chosen):
         show(done, f"Reading {op}")
         frame = load_measurements(paths, op)
+        frame = frame[~is_for_checking(op, frame)]
         frame = recalibration.take(op, frame, too_few_to_train(base, op, frame))
         families = audited_rows(KERNELS[op], frame, run.dropped)
         del frame
@@ -93,7 +96,7 @@ def train(
     bundle = run.bundle(load_power_limit_runs(paths), load_clock_runs(paths))
     show(len(chosen), "Training power, tiles, graphs and LLMs")
     if asked & KERNELS.keys():
-        asked.add(POWER.name)
+        asked |= {POWER.name, LABS.name}
     wanted = [part.name for part in PARTS if not asked or asked & {part.name, *part.ops}]
     bundle, fitted = fit_parts(bundle, paths, wanted)
     # The compilers' part comes from labels that gpucast ships, so it is always up to date.

@@ -19,7 +19,7 @@ from gpucast_models.physics.runtime import (
     sending_ms,
     speed_of_light,
 )
-from gpucast_models.stats.intervals import Interval
+from gpucast_models.stats.intervals import Interval, by_runtime
 
 # How much wider an interval's ends get, as a logarithm, for each doubling outside the measured range.
 _WIDENING_PER_DOUBLING = 0.1
@@ -32,6 +32,7 @@ class Context:
 
     setting: Setting
     draw: Draw
+    short_runtime_interval: Interval
     runtime_interval: Interval
     power_interval: Interval
     # Peak memory is the count times the ratio, plus an offset that has an interval of its own.
@@ -100,7 +101,7 @@ def estimate(
     wanted = draw.demand(work.flops / work.shortcut, work.bytes + schedule.extra_bytes, least_ms, runtime_ms)
     power_w = draw.power_w(wanted)
     power_interval = Interval(*(end * doubt_at(wanted) for end in context.power_interval))
-    runtime_interval = context.runtime_interval
+    runtime_interval = by_runtime(context.short_runtime_interval, context.runtime_interval, runtime_ms)
     if calibration:
         power_w = _clip(power_w * calibration.power_factor, draw.idle_w, draw.limit_w)
         runtime_interval = _narrowed(runtime_interval, calibration.runtime_doubt)

@@ -87,7 +87,9 @@ def _borrowed(
     power = fit.corrections.get("power") if is_backend and _is_cublas(fit.subject) else None
     return Applied(
         backend=backend,
-        runtime=carried(fit.corrections["runtime"], relation, share, evidence.interval),
+        runtime=carried(
+            fit.corrections["runtime"], relation, share, evidence.interval.hull(evidence.short_interval)
+        ),
         power=(power or NO_CORRECTION).carried(share),
         basis={"runtime": CALIBRATED} if is_backend else {},
         warnings=(

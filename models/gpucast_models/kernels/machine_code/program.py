@@ -233,6 +233,7 @@ def _blank_context(extents: int) -> Context:
     return Context(
         setting=setting,
         draw=Draw(**{field.name: 0 for field in dataclasses.fields(Draw)}),
+        short_runtime_interval=Interval(0, 0),
         runtime_interval=Interval(0, 0),
         power_interval=Interval(0, 0),
         memory_ratio=0,
