@@ -64,6 +64,33 @@ def test_servers_are_bought_as_work_grows_with_a_spare(plan):
     )
 
 
+def test_cash_is_paid_when_a_server_is_bought_and_again_when_its_life_ends(plan):
+    servers = {"l40s": {"gpus": 4, "usd": 40_000, "rentable": False}}
+    buy = {"servers": servers, "quarters": 6, "spares": 0, "batch_gpu_hours": 1000, "batch_gpu": "l40s"}
+    answer = plan("buy", **BATCH, buy=buy, site={"lifespan_years": 1})
+    electricity_usd = 4 * 350 * 1.4 * 1.2 / 1000 * 2190 * 0.12
+    assert [row["purchases_usd"] for row in answer["spending"]] == [40_000, 0, 0, 0, 40_000, 0]
+    for row in answer["spending"]:
+        assert row["depreciation_usd"] == pytest.approx(10_000)
+        assert row["cash_usd"] == pytest.approx(row["purchases_usd"] + electricity_usd)
+    assert answer["cash_usd"] == pytest.approx(80_000 + 6 * electricity_usd)
+    assert answer["total_usd"] == pytest.approx(60_000 + 6 * electricity_usd)
+    assert answer["book_value_usd"] == pytest.approx(20_000)
+
+
+@pytest.mark.parametrize("owned", [0, 1])
+def test_no_kind_of_server_is_bought_only_as_a_spare(plan, owned):
+    servers = {
+        "h100-sxm": {"usd": 250_000, "rentable": False},
+        "l40s": {"usd": 200_000, "rentable": False, "owned": owned, "batch_speed": 0.5},
+    }
+    hours = 2190 * 0.85 * (3 * 8 + owned * 3)
+    buy = {"servers": servers, "quarters": 1, "batch_gpu_hours": hours, "batch_gpu": "h100-sxm"}
+    answer = plan("buy", **BATCH | {"prices": {"l40s": 5, "h100-sxm": 9}}, buy=buy)
+    found = {row["gpu"]: (row["buy"], row["running"]) for row in answer["quarters"]}
+    assert found == {"h100-sxm": (4, 3)} | ({"l40s": (0, 1)} if owned else {})
+
+
 def test_buying_for_traffic_costs_more_if_the_gpus_are_slower(plan):
     answer = plan("buy", gpus=["l40s"], buy={"servers": {"l40s": {"gpus": 1, "usd": 10_000}}, "quarters": 1})
     usd = {row["gpus_are"]: row["total_usd"] for row in answer["sensitivity"]}

@@ -290,9 +290,21 @@ class QuarterServers(TypedDict):
     running: int
 
 
+class QuarterSpending(TypedDict):
+    quarter: int
+    purchases_usd: Annotated[float, "New servers, and replacements for bought ones at the end of their life."]
+    rent_usd: float
+    electricity_usd: float
+    cash_usd: Annotated[float, "Those three."]
+    depreciation_usd: Annotated[float, "Of the servers that the plan buys. It is not cash."]
+
+
 class PurchaseTotals(TypedDict):
-    total_usd: float
+    total_usd: Annotated[float, "What is minimised: depreciation, electricity and rent."]
+    cash_usd: Annotated[float, "What is paid: purchases, electricity and rent."]
     capital_usd: float
+    depreciation_usd: float
+    book_value_usd: Annotated[float, "What is left of the purchases after the last quarter."]
     energy_kwh: float
     carbon_kg: float
     solver_gap: float
@@ -314,6 +326,7 @@ class BuyPlan(PlanAnswer, PurchaseTotals):
     plan: Literal["buy"]
     choice_changes: Annotated[bool, "Whether other kinds are bought at an end of the intervals."]
     quarters: list[QuarterServers]
+    spending: list[QuarterSpending]
     sensitivity: list[PurchaseAtSpeed]
     break_even: list[BreakEven]
 

@@ -46,6 +46,7 @@ class PowerTables(ReplayTables):
 
 class BuyTables(PlanTables):
     quarters: "DataFrame"
+    spending: "DataFrame"
     sensitivity: "DataFrame"
     break_even: "DataFrame"
 

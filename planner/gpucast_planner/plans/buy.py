@@ -81,6 +81,8 @@ def plan_buy(plan: Plan) -> BuyPlan:
         power_budget_w=plan.given.power_budget_w,
     )
     reference = plan.gpu(given.batch_gpu, "buy.batch_gpu") if need.batch_gpus else None
+    if all(server.usd is None for server in servers.values()):
+        plan.warn("no_price", "No server has its price in usd, so the plan can only rent.")
     if plan.given.objective != "dollars":
         plan.warn("unused_field", "A purchase is planned for the least dollars, whatever the objective.")
 
@@ -103,7 +105,8 @@ def plan_buy(plan: Plan) -> BuyPlan:
         f"The purchase has headroom for a confidence of {plan.given.confidence:g}.",
         "The GPUs that serving takes come from a replay of the busiest quarter on each type alone, and "
         "scale with the traffic. Batch hours convert between GPUs by the predicted time of a large 16-bit "
-        "GEMM.",
+        "GEMM, unless a server has its batch_speed.",
+        f"Spares are {given.spares:.0%} of the owned servers. One stands in for its own kind or a smaller one.",
         f"A bought server costs its price in equal parts over {plan.site.lifespan_years:g} years, for the "
         "quarters planned. Owned servers last throughout, draw their power limit, or serving's cap, at "
         f"{plan.site.usd_per_kwh:g} dollars a kWh, and count against the power budget. Rented ones do not, "
@@ -114,6 +117,7 @@ def plan_buy(plan: Plan) -> BuyPlan:
         **planned.totals,
         "choice_changes": any(one is None or one.types() != planned.types() for one in purchases.values()),
         "quarters": planned.quarters,
+        "spending": planned.spending,
         "sensitivity": [_at_end(end, purchase) for end, purchase in purchases.items()],
         "break_even": [
             {"gpu": name, "utilisation": share}

@@ -1,9 +1,10 @@
 """Buying and renting servers over some quarters: what each kind offers, and the cheapest purchase."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import groupby, product
+from typing import Any, Literal, NamedTuple
 
 from gpucast_data.fields import declare, size
 from gpucast_data.gpus import Gpu
@@ -11,7 +12,7 @@ from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.schema.errors import InputError
 from gpucast_models.kernels.device import Device
-from gpucast_planner.answers.plans import PurchaseTotals, QuarterServers
+from gpucast_planner.answers.plans import PurchaseTotals, QuarterServers, QuarterSpending
 from gpucast_planner.simulation.pools import Pool
 from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
@@ -25,6 +26,7 @@ _HOURS_A_QUARTER = HOURS_A_YEAR / 4
 _CLOSE_ENOUGH = 0.01
 # Batch work is compared between GPUs by the predicted time of this product.
 _BATCH_KERNEL = Gemm(m=8192, n=8192, k=8192)
+_SPEEDS = {"minimum": 0.0001, "maximum": 10_000}
 _BATCH_DTYPES = ("bf16", "fp16", "fp32")
 
 
@@ -50,6 +52,12 @@ class ServerOffer:
     def electricity_usd_per_hour(self, site: Site) -> float:
         return self.wall_w / 1000 * site.usd_per_kwh
 
+    def can_replace(self, other: "ServerOffer", need: "Need") -> bool:
+        """Whether one of these does all the work that one of the other does."""
+        own_share, other_share = (it.gpus / (it.serving_gpus or math.inf) for it in (self, other))
+        does_batch = not need.batch_gpus or self.gpus * self.batch_speed >= other.gpus * other.batch_speed
+        return does_batch and own_share >= other_share
+
     def break_even_utilisation(self, site: Site) -> float | None:
         """The share of its life that a server must be in use for buying to beat renting by the hour."""
         saved = (self.rent_usd_per_hour or 0) - self.electricity_usd_per_hour(site)
@@ -69,6 +77,7 @@ class Need:
 @dataclass(frozen=True)
 class Purchase:
     quarters: list[QuarterServers]
+    spending: list[QuarterSpending]
     totals: PurchaseTotals
 
     def summed(self, column: Literal["buy", "rent"]) -> dict[str, int]:
@@ -80,12 +89,20 @@ class Purchase:
         return ("buy", set(bought)) if (bought := self.summed("buy")) else ("rent", set(self.summed("rent")))
 
 
+class _Servers(NamedTuple):
+    """The solver's variables for one kind in one quarter."""
+
+    bought: Any
+    held: Any
+    running: Any
+
+
 def cheapest_purchase(offers: Mapping[str, ServerOffer], need: Need, site: Site) -> Purchase | None:
     program = IntegerProgram(_CLOSE_ENOUGH)
     held = {name: program.total([]) + offer.owned for name, offer in offers.items()}
     cells, costs = [], []
     for quarter, growth in enumerate(need.growth, 1):
-        served, batch, watts = [], [], []
+        served, batch, watts, servers = [], [], [], {}
         for name, offer in offers.items():
             buy = program.whole(0 if offer.usd is None else None)
             rent = program.whole(0 if offer.rent_usd_per_hour is None else None)
@@ -95,7 +112,7 @@ def cheapest_purchase(offers: Mapping[str, ServerOffer], need: Need, site: Site)
             # A variable for the running total keeps the matrix sparse.
             before, held[name] = held[name], program.whole()
             program.require(held[name] == before + buy)
-            program.require(running <= (1 - need.spares) * held[name])
+            servers[name] = _Servers(buy, held[name], running)
             replicas = program.whole() if offer.replica_gpus > 1 else program.real()
             program.require((offer.serving_gpus or 0) * growth * share <= offer.replica_gpus * replicas)
             program.require(offer.replica_gpus * replicas + batch_gpus <= offer.gpus * (running + rent))
@@ -110,6 +127,7 @@ def cheapest_purchase(offers: Mapping[str, ServerOffer], need: Need, site: Site)
                 (offer.rent_usd_per_hour or 0) * rent,
             ]
             cells.append((quarter, name, buy, rent, running))
+        _keep_spares(program, offers, need, servers)
         program.require(program.total(served) >= int(need.serves))
         program.require(program.total(batch) >= need.batch_gpus * growth)
         if need.power_budget_w:
@@ -124,21 +142,86 @@ def cheapest_purchase(offers: Mapping[str, ServerOffer], need: Need, site: Site)
             QuarterServers(quarter=quarter, gpu=name, buy=buy, rent=rent, owned=owned[name], running=running)
         )
     held_or_rented = [row for row in rows if row["owned"] or row["rent"]]
-    return Purchase(held_or_rented, _totals(rows, offers, site, program))
+    spending = list(_spending(rows, offers, site))
+    return Purchase(held_or_rented, spending, _totals(rows, spending, offers, site, program.gap))
+
+
+def _keep_spares(
+    program: IntegerProgram, offers: Mapping[str, ServerOffer], need: Need, servers: Mapping[str, _Servers]
+) -> None:
+    """Kinds share their spares, and no kind is bought only to stand idle."""
+    for_each_running = need.spares / (1 - need.spares)
+    standing_in = {
+        (spare, name): program.real()
+        for spare, name in product(offers, repeat=2)
+        if offers[spare].can_replace(offers[name], need)
+    }
+    for name, own in servers.items():
+        lent = program.total(share for (spare, _), share in standing_in.items() if spare == name)
+        borrowed = program.total(share for (_, other), share in standing_in.items() if other == name)
+        program.require(borrowed >= for_each_running * own.running)
+        program.require(lent <= own.held - own.running)
+        program.require(lent <= offers[name].owned + max(for_each_running, 1) * own.running)
+        # Within the solver's gap, buying sooner than needed would otherwise pass.
+        program.require(own.bought <= (2 + math.floor(for_each_running)) * own.running)
+
+
+def _spending(
+    rows: Sequence[QuarterServers], offers: Mapping[str, ServerOffer], site: Site
+) -> Iterator[QuarterSpending]:
+    for quarter, group in groupby(rows, lambda row: row["quarter"]):
+        own = [(offers[row["gpu"]], row) for row in group]
+        purchases_usd = sum(
+            row["buy"] * (offers[row["gpu"]].usd or 0) * _times_paid(quarter - row["quarter"], site)
+            for row in rows
+            if row["quarter"] <= quarter
+        )
+        rent_usd, electricity_usd, depreciation_usd = (
+            _HOURS_A_QUARTER * sum(usd_per_hour)
+            for usd_per_hour in (
+                ((offer.rent_usd_per_hour or 0) * row["rent"] for offer, row in own),
+                (offer.electricity_usd_per_hour(site) * row["running"] for offer, row in own),
+                (offer.depreciation_usd_per_hour(site) * (row["owned"] - offer.owned) for offer, row in own),
+            )
+        )
+        yield {
+            "quarter": quarter,
+            "purchases_usd": float(purchases_usd),
+            "rent_usd": rent_usd,
+            "electricity_usd": electricity_usd,
+            "cash_usd": purchases_usd + rent_usd + electricity_usd,
+            "depreciation_usd": depreciation_usd,
+        }
+
+
+def _times_paid(quarters_old: int, site: Site) -> int:
+    """How many of a server's lives begin in that quarter: the first, or a replacement's."""
+    life = 4 * site.lifespan_years
+    return math.ceil((quarters_old + 1) / life) - math.ceil(quarters_old / life)
 
 
 def _totals(
-    rows: Sequence[QuarterServers], offers: Mapping[str, ServerOffer], site: Site, program: IntegerProgram
+    rows: Sequence[QuarterServers],
+    spending: Sequence[QuarterSpending],
+    offers: Mapping[str, ServerOffer],
+    site: Site,
+    solver_gap: float,
 ) -> PurchaseTotals:
     in_use = [(offers[row["gpu"]], row["running"] + row["rent"]) for row in rows]
     energy_kwh = sum(offer.wall_w / 1000 * count for offer, count in in_use) * _HOURS_A_QUARTER
     gpu_hours = sum(offers[row["gpu"]].gpus * (row["owned"] + row["rent"]) for row in rows) * _HOURS_A_QUARTER
+    capital_usd = sum(row["purchases_usd"] for row in spending)
+    depreciation_usd = sum(row["depreciation_usd"] for row in spending)
+    running_usd = sum(row["rent_usd"] + row["electricity_usd"] for row in spending)
     return {
-        "total_usd": program.cost * _HOURS_A_QUARTER,
-        "capital_usd": sum(row["buy"] * (offers[row["gpu"]].usd or 0) for row in rows),
+        "total_usd": depreciation_usd + running_usd,
+        "cash_usd": capital_usd + running_usd,
+        "capital_usd": capital_usd,
+        "depreciation_usd": depreciation_usd,
+        "book_value_usd": max(capital_usd - depreciation_usd, 0.0),
         "energy_kwh": energy_kwh,
         "carbon_kg": site.carbon_kg(energy_kwh, gpu_hours),
-        "solver_gap": program.gap,
+        "solver_gap": solver_gap,
     }
 
 
@@ -150,6 +233,19 @@ class Server:
     )
     owned: int = size("Servers that there are already.", 0, minimum=0, maximum=MAX_GPUS)
     rentable: bool = declare("boolean", "Whether it can be rented, at the plan's price.", True)
+    batch_speed: float | None = declare(
+        "number", "Hours of batch_gpu that an hour of one of its GPUs is worth.", None, **_SPEEDS
+    )
+    batch_speed_low: float | None = declare(
+        "number", "The low end of that figure's 90% interval.", None, **_SPEEDS
+    )
+    batch_speed_high: float | None = declare("number", "Its high end.", None, **_SPEEDS)
+
+    def stated_speed(self, confidence: float) -> float | None:
+        if not self.batch_speed:
+            return None
+        end = (self.batch_speed_high if confidence < 0.5 else self.batch_speed_low) or self.batch_speed
+        return self.batch_speed / headroom(math.log(self.batch_speed / end), confidence)
 
 
 def offers_for(
@@ -180,7 +276,8 @@ def offers_for(
         if options:
             own = max(options, key=lambda option: option.limit_w / option.gpus).deployment.server
             device = replace(device, power_limit_w=own.power_limit_w, sm_clock_mhz=own.sm_clock_mhz)
-        speed = _batch_speed(device, batch_gpu, confidence or plan.given.confidence)
+        sure = confidence or plan.given.confidence
+        speed = server.stated_speed(sure) or _batch_speed(device, batch_gpu, sure)
         offers[gpu.name] = _offer(plan, device, server, pools, level, speed)
     return offers
 
