@@ -144,6 +144,12 @@ class Client:
             return self._call("/v1/observations", observations)
         return self._call_in_parts("/v1/observations", observations, "observations")
 
+    def cluster(self, kind: str, request: Mapping[str, Any]) -> Any:
+        """What ``gpucast cluster KIND --json`` prints. The request has the files' text, and no path."""
+        if not kind.isidentifier():
+            raise InputError("kind", f"kind must be a word such as 'report', got {shown(kind)}.")
+        return self._call(f"/v1/cluster/{kind}", request)
+
     def drift(self, days: int | None = None) -> DriftReport:
         """How far the answers were from what was observed."""
         return cast("DriftReport", self._call("/v1/drift", params={} if days is None else {"days": days}))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from gpucast._display import displayed
 
 if TYPE_CHECKING:
     from gpucast_data.readers.cluster.reading import Cluster
+    from gpucast_planner.cluster.report_types import ClusterReport
 
 _File = str | os.PathLike[str] | bytes
 
@@ -26,6 +29,33 @@ class ClusterArguments(TypedDict, total=False):
     days: float | None
     until: str | None
     hide_names: bool | None
+
+
+def cluster_report(
+    *,
+    prices: Mapping[str, object] | str | os.PathLike[str] | None = None,
+    **cluster: Unpack[ClusterArguments],
+) -> ClusterReport:
+    """A cluster's inventory, use and waste, as ``gpucast cluster report --json`` says.
+
+    Parameters
+    ----------
+    prices
+        Dollars for a GPU-hour by GPU, or a price table's path. By default typical prices of renting.
+    **cluster
+        Any of ``jobs``, ``nodes`` and ``metrics``, each a path or a file's bytes, or a ``prometheus`` server.
+        The rest are the options that ``docs/cluster.md`` describes.
+
+    Raises
+    ------
+    InputError
+        For a file that cannot be read. A bad row is left out, and named in the warnings.
+    """
+    from gpucast_data.readers.prices import requested_prices, shipped_prices
+    from gpucast_planner.cluster import report
+
+    table = requested_prices(prices, shipped_prices(), local=True)
+    return displayed(report.cluster_report(cluster_from(**cluster), table))
 
 
 def cluster_from(*, serving: bool = False, **given: Unpack[ClusterArguments]) -> Cluster:

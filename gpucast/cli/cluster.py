@@ -2,6 +2,7 @@
 
 import typer
 
+from gpucast.cli.cluster_report import report
 from gpucast_data.readers.cluster.exports import EXPORTS
 
 app = typer.Typer(
@@ -9,6 +10,7 @@ app = typer.Typer(
     help="Start from your cluster's jobs, nodes and metrics.\n\n"
     "\b\nExample:\n  gpucast cluster report --jobs examples/made-up-jobs.txt --report report.html",
 )
+app.command()(report)
 
 
 @app.command()

@@ -1,10 +1,10 @@
 """The options that every ``gpucast cluster`` subcommand reads a cluster by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
@@ -12,8 +12,6 @@ from gpucast.cli.output import errors_as_json, progress_if_long
 from gpucast.cli.query_commands import field_option, field_value, parameter
 from gpucast_data.fields import checked, fields_of
 from gpucast_data.readers.cluster.options import ClusterSources, ReadingOptions
-
-_Options = TypeVar("_Options")
 
 _SOURCES = {
     "jobs": Annotated[
@@ -79,7 +77,7 @@ def reads_cluster(
     return run
 
 
-def _declared(kind: type[_Options], given: dict[str, Any]) -> _Options:
+def _declared(kind: type, given: Mapping[str, Any]) -> Any:
     fields = fields_of(kind)
     return kind(
         **checked(fields, {name: field_value(it, given[name]) for name, it in fields.items()}, "cluster")

@@ -49,6 +49,12 @@ def print_rows(rows: Sequence[Row]) -> None:
     print_table([names, *([cell_text(row.get(name)) for name in names] for row in rows)], numeric)
 
 
+def print_sentences(title: str, sentences: Sequence[str]) -> None:
+    if sentences:
+        print()
+        print_table([(title,), *((f"  {sentence}",) for sentence in sentences)])
+
+
 def _print_to_stderr(text: str) -> None:
     sys.stdout.flush()  # Keeps the order where both streams go to one place.
     print(printable_lines(text), file=sys.stderr)

@@ -158,7 +158,7 @@ def test_every_view_and_kernel_answers_on_a_narrow_dark_screen(page, serve):
         page.keyboard.press("ArrowDown")
         expect(page).to_have_url(re.compile(f"op={op}&"))
         check()
-    for tab in ("Serving", "Training", "Fleet", "Accuracy"):
+    for tab in ("Serving", "Training", "Fleet", "Cluster", "Accuracy"):
         page.get_by_role("link", name=tab, exact=True).click()
         expect(page).to_have_title(f"{tab} · gpucast")
         check()
@@ -182,6 +182,41 @@ def test_every_view_and_kernel_answers_on_a_narrow_dark_screen(page, serve):
         link.click()
         expect(link).to_have_attribute("aria-current", "true")
         check()
+
+
+def test_a_cluster_report_from_uploaded_files_and_as_a_saved_page(page, serve, cli, tmp_path):
+    visit(page, serve(), "cluster")
+    expect(page.locator("#result")).to_contain_text("sacct -a -X -D -P")
+    files = {name: next(ROOT.glob(f"examples/made-up-{name}*")) for name in ("jobs", "nodes", "dcgm")}
+    jobs = tmp_path / "jobs.txt"
+    # Over a mebibyte, which the page gzips.
+    jobs.write_text(files["jobs"].read_text().replace("made-up-vision", MARKUP) + "#\n" * 2**19)
+    given = {"jobs": jobs, "nodes": files["nodes"], "metrics": files["dcgm"]}
+    for name, path in given.items():
+        field(page, name).set_input_files(path)
+    ask(page)
+    report = gpucast.cluster_report(**given)
+    expect(page.locator("#status")).to_contain_text(f"${report['waste_usd_per_month']:,.0f} a month")
+    expect(page.get_by_role("region", name="Nodes that are down")).to_contain_text("Power supply")
+    expect(page.get_by_role("region", name="By account")).to_contain_text(MARKUP)
+    expect(page.locator("main img")).to_have_count(0)
+    assert not re.search(r"NaN|undefined|null|\[object", page.locator("main").inner_html())
+
+    field(page, "hide_names").select_option("true")
+    ask(page)
+    assert not re.search(r"user\d|made-up-|<img", page.locator("#result").inner_text())
+    field(page, "nodes").set_input_files({"name": "n.txt", "mimeType": "text/plain", "buffer": b"hello"})
+    ask(page)
+    assert "scontrol" in error_at(page, "nodes")
+
+    options = [part for name, path in given.items() for part in (f"--{name}", path)]
+    assert cli("cluster", "report", *options, "--report", tmp_path / "report.html").status == 0
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator("td", has_text=MARKUP).first).to_be_visible()
+    assert page.evaluate("[...document.images].map((image) => image.naturalWidth > 0)") == [True] * 5
+    assert all(url.startswith(("file:", "data:")) for url in asked)
 
 
 def test_mlir_pasted_or_from_a_file(page, serve):

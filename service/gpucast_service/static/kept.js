@@ -34,3 +34,17 @@ export function base64OfFile(key, field) {
     reader.readAsDataURL(file);
   });
 }
+
+const packedKeys = new Map();
+
+// A request holds 16 MiB, so a large file is gzipped. The server unpacks and decodes it as the CLI would.
+export async function packed(key) {
+  const file = keptAs(key);
+  if (!(file?.size > 2 ** 20) || /\.gz$/i.test(file.name)) return key;
+  if (!packedKeys.has(key)) {
+    const content = await new Response(file.stream().pipeThrough(new CompressionStream("gzip"))).blob().catch(() => null);
+    if (!content) return key;
+    packedKeys.set(key, keep(file.name, new File([content], file.name)));
+  }
+  return packedKeys.get(key);
+}

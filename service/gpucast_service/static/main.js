@@ -6,10 +6,11 @@ import { fill, h } from "./dom.js";
 import { Form } from "./form.js";
 import { typedValues } from "./values.js";
 import { accuracy } from "./views/accuracy.js";
+import { cluster } from "./views/cluster.js";
 import { fleet } from "./views/fleet.js";
 import { kernel, mlir, other, serving, training } from "./views/workloads.js";
 
-const VIEWS = new Map(Object.entries({ serving, training, kernel, mlir, other, fleet, accuracy }));
+const VIEWS = new Map(Object.entries({ serving, training, kernel, mlir, other, fleet, cluster, accuracy }));
 const [question, status, result] = ["question", "status", "result"].map((id) => document.getElementById(id));
 const links = new Map([...VIEWS].map(([name, view]) => [name, h("a", { href: `#${name}` }, view.tab)]));
 let shown = {};

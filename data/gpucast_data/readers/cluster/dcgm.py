@@ -43,22 +43,14 @@ class Device(NamedTuple):
     slice: str
 
 
-class Holder(NamedTuple):
-    """Who the exporter says that a GPU was given to. It knows pods, and Slurm's jobs if it is set up to."""
-
-    namespace: str = ""
-    pod: str = ""
-    job: str = ""
-
-
 @dataclass(frozen=True)
 class GpuSamples:
     rows: pd.DataFrame
-    """``device`` and ``holder`` are places in those lists. Then ``time_s``, and a column for each reading,
-    where shares run from 0 to 1. A slice's power is its share of the board's."""
+    """``device`` and ``holder`` are places in those lists. Then ``time_s``, the ``tick`` that counts scrapes,
+    and a column for each reading. Shares run from 0 to 1, and a slice's power is its share of the board's."""
     devices: list[Device]
-    holders: list[Holder]
-    """The first is nobody."""
+    holders: list[str]
+    """The jobs that the exporter names: pods as ``namespace/name``, or Slurm's ids. The first is empty."""
     spacing_s: float
     """The time that a row stands for, so gaps count for nothing. NaN for snapshots."""
 
@@ -69,7 +61,7 @@ def gpu_samples(metrics: Metrics) -> GpuSamples | None:
         return None
     spacing_s = usual_spacing_s(every)
     devices: dict[Device, int] = {}
-    holders = {Holder(): 0}
+    holders = {"": 0}
 
     def table(series: list[Series], unit: float, most: float) -> pd.DataFrame:
         lengths = [len(one.values) for one in series]
@@ -100,7 +92,7 @@ def gpu_samples(metrics: Metrics) -> GpuSamples | None:
     rows = rows.reindex(columns=["holder", "time_s", *_COLUMNS]).astype({"holder": "int64"}).reset_index()
     boards = pd.factorize(pd.Series([(it.host, it.board) for it in devices]))[0][rows.device]
     rows["power_w"] /= rows.groupby([boards, rows.tick]).power_w.transform("count")
-    return GpuSamples(rows.drop(columns="tick"), list(devices), list(holders), spacing_s)
+    return GpuSamples(rows, list(devices), list(holders), spacing_s)
 
 
 def _ticks(series: Series, spacing_s: float) -> "np.typing.NDArray[np.int64]":
@@ -117,10 +109,10 @@ def _device(labels: Mapping[str, str]) -> Device:
     return Device(host, gpu, labels.get("UUID") or labels.get("gpu", ""), labels.get("GPU_I_ID", ""))
 
 
-def _holder(labels: Mapping[str, str]) -> Holder:
+def _holder(labels: Mapping[str, str]) -> str:
     """Prometheus labels every series with the exporter's own pod, and renames the workload's labels."""
     prefix = "exported_" if "exported_pod" in labels else ""
     pod = labels.get(f"{prefix}pod", "")
     if not pod or (not prefix and _EXPORTERS_POD.search(pod)):
-        return Holder(job=labels.get("hpc_job", ""))
-    return Holder(labels.get(f"{prefix}namespace", ""), pod)
+        return labels.get("hpc_job", "")
+    return f"{labels.get(f'{prefix}namespace', 'default')}/{pod}"

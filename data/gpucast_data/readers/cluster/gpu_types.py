@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from gpucast_data.schema.notices import Notice
 _SLICE = re.compile(r"(?:mig-)?(\dg\.\d+gb)")
 
 
+@lru_cache(maxsize=2**16)
 def short_host(name: str) -> str:
     """Slurm leaves out the domain that an exporter has."""
     host = name.lower()

@@ -109,19 +109,19 @@ def each_distinct(cells: pa.Array, read: Callable[[str], _Value]) -> tuple[list[
     return [read(text) for text in coded.dictionary.to_pylist()], coded.indices.to_numpy()
 
 
-def categories(cells: pa.Array, read: Callable[[str], str] = str) -> pd.Categorical:
+def categories(cells: pa.Array, read: Callable[[str], str] = str) -> "pd.Categorical[str]":
     names, places = each_distinct(cells, read)
     return pd.Categorical(names).take(places)
 
 
-def numbers(cells: pa.Array, separator: str, *, are_whole: bool = False) -> Floats:
+def numbers(cells: pa.Array, separator: str) -> Floats:
     """Seconds, for a cell that is written as a duration. NaN for one that is neither."""
     pattern = r"^\d{1,19}$" if separator == ";" else r"^\d{1,19}(\.\d+)?$"
     is_plain = pc.match_substring_regex(cells, pattern).fill_null(True)
     values: Floats = np.array(pc.if_else(is_plain, cells, None).cast(pa.float64()))
     others = cells.filter(pc.invert(is_plain))
     marks = proven_marks(others.unique().to_pylist())
-    style = ColumnStyle(separator, marks, marks, are_whole)
+    style = ColumnStyle(separator, marks, marks, holds_integers=True)
 
     def number(text: str) -> float:
         try:

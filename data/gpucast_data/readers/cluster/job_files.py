@@ -49,6 +49,7 @@ def read_history(
     if _ALIGNED_SACCT.search(first[:2000]):
         message = f"Without -P, sacct cuts its cells short. Export the jobs with:\n  {SACCT}"
         raise InputError("jobs", message, "unreadable_file")
+    cells: JobCells | None
     if OPENS_JSON.match(first):
         cells = _json_cells(whole_text(chain([first], blocks), "jobs", f"Export it as text with:\n  {SACCT}"))
     elif not (cells := sacct_cells(first, blocks, sacct_format)):

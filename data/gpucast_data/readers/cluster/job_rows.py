@@ -21,7 +21,7 @@ from gpucast_data.readers.cluster.job_columns import Floats
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice
 
-MAX_JOBS = 20_000_000
+MAX_JOBS = 10_000_000
 MAX_GPUS_OF_A_JOB = 1_000_000
 USUAL_GPUS_PER_NODE = 8
 _HOUR_S = 3600
@@ -154,7 +154,7 @@ class _JobRows:
         if is_date.any():
             seconds[is_date], is_local = self._dates(cells.filter(is_date), np.tile(self.lines, 4)[is_date])
         if is_number.any():
-            values = columns.numbers(cells.filter(is_number), self._given.separator, are_whole=True)
+            values = columns.numbers(cells.filter(is_number), self._given.separator)
             seconds[is_number], is_serial = _unix_seconds(values)
             is_local, is_date = is_local or is_serial, is_date | (is_number & is_serial)
         if is_local and timezone:
@@ -195,7 +195,7 @@ class _JobRows:
         was_unplaced = pc.equal(self.cells("node_list"), "None assigned").fill_null(False)
         times["start"] = np.where(was_unplaced, np.nan, times["start"])
 
-    def states(self, times: dict[str, Floats]) -> pd.Categorical:
+    def states(self, times: dict[str, Floats]) -> "pd.Categorical[str]":
         """Also clears the times that a job which still waits or runs cannot have."""
         found, places = columns.each_distinct(
             self.cells("state"), lambda text: (text, columns.state_of(text))
@@ -211,8 +211,8 @@ class _JobRows:
         times["end"][(codes == running) | (codes == pending)] = np.nan
         return pd.Categorical.from_codes(codes, pd.Index(STATES))
 
-    def sizes(self, gpus_per_node: int | None) -> "dict[str, Floats | pd.Categorical]":
-        gpus, nodes = self._numbers("gpus", are_whole=True), self._numbers("nodes", are_whole=True)
+    def sizes(self, gpus_per_node: int | None) -> "dict[str, Floats | pd.Categorical[str]]":
+        gpus, nodes = self._numbers("gpus"), self._numbers("nodes")
         types = self.cells("gpu")
         for role in filter(self._cells.__contains__, _RESOURCES):
             found, places = columns.each_distinct(self._cells[role], _resources)
@@ -243,7 +243,7 @@ class _JobRows:
 
     def limits_s(self, ran_s: Floats) -> Floats:
         limits = self._numbers("limit")
-        is_bare = np.array(pc.invert(pc.match_substring(self.cells("limit"), ":")).fill_null(False))
+        is_bare = (limits > 0) & ~np.array(pc.match_substring(self.cells("limit"), ":").fill_null(True))
         unit_s = self._given.limit_unit_s
         if unit_s is None and is_bare.any():
             # Jobs end at their limit, or soon after it.
@@ -272,12 +272,12 @@ class _JobRows:
         jobs["submit_s"] = np.fmin(jobs.submit_s, jobs.start_s)
         jobs["eligible_s"] = np.fmin(np.fmax(jobs.eligible_s, jobs.submit_s), jobs.start_s)
 
-    def _numbers(self, role: str, *, are_whole: bool = False) -> Floats:
+    def _numbers(self, role: str) -> Floats:
         cells = columns.without_blanks(self.cells(role))
         if role == "nodes":  # sacct writes 1024 as 1K, and a request as a range.
             cells = pc.replace_substring_regex(cells, r"^\d+K$|-\d+$", "")
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
-        values = columns.numbers(cells, self._given.separator, are_whole=are_whole)
+        values = columns.numbers(cells, self._given.separator)
         self.refuse(np.array(cells.is_valid()) & ~(values >= 0), f"a number under {role} that cannot be read")
         return values
 
@@ -302,4 +302,4 @@ def from_local(seconds: Floats, timezone: str) -> Floats:
     """Unix seconds, from local times that were read as UTC. An hour that repeats is taken as the first."""
     local = pd.DatetimeIndex(pd.to_datetime(np.floor(seconds), unit="s", errors="coerce"))
     zoned = local.tz_localize(timezone, ambiguous=np.ones(len(local), bool), nonexistent="shift_forward")
-    return seconds + (zoned.tz_convert(None) - local).total_seconds().to_numpy()
+    return seconds + np.array((zoned.tz_convert(None) - local).total_seconds(), np.float64)

@@ -171,7 +171,8 @@ class SampleStore:
                     time_s = float(time or "nan")
                     sample = (time_s / 1000 if time_s > _MILLISECONDS else time_s, float(value))
                     if series not in known:
-                        ((name, labels, *_),) = next(text_string_to_metric_families(f"{series} 0")).samples
+                        (family,) = text_string_to_metric_families(f"{series} 0")
+                        name, labels, *_ = family.samples[0]
                         is_own = file and not name.startswith("DCGM")  # DCGM's labels name the GPU.
                         known[series] = self._of(
                             name, ({"instance": file} if is_own and file else {}) | labels

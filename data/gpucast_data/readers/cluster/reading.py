@@ -86,8 +86,13 @@ def read_cluster(
     if inventory:
         inventory = replace(inventory, nodes=namer.nodes(inventory.nodes))
     if history:
-        jobs = namer.jobs(history.jobs)
-        history = replace(history, jobs=_without_names(jobs, history) if options.hide_names else jobs)
+        history = replace(history, jobs=namer.jobs(history.jobs))
+    if history and options.hide_names:
+        jobs = _without_names(history)
+        if samples and history.source == "pods":
+            hidden = dict(zip(history.jobs.job, jobs.job, strict=True))
+            samples = replace(samples, holders=[hidden.get(name, name) for name in samples.holders])
+        history = replace(history, jobs=jobs)
     if samples:
         samples = replace(samples, devices=[it._replace(gpu=namer.name(it.gpu)) for it in samples.devices])
     notices = [notice for part in (history, inventory, metrics) if part for notice in part.notices]
@@ -169,9 +174,9 @@ def _read_metrics(
     return store.metrics() if sources.metrics or sources.prometheus is not None else None
 
 
-def _without_names(jobs: pd.DataFrame, history: JobHistory) -> pd.DataFrame:
+def _without_names(history: JobHistory) -> pd.DataFrame:
     """Names become numbers, in the order in which they first appear, so that nothing can be worked back."""
-    columns = ["user", "account", "name"]
+    jobs, columns = history.jobs, ["user", "account", "name"]
     if history.source == "pods":
         columns += ["job", "queue"]  # They are often named after people.
     elif any(notice.code == "columns_assumed" for notice in history.notices):

@@ -16,7 +16,8 @@ from gpucast_data.schema.errors import InputError
 # A star is on the state of a node that does not respond. One that is powered down starts when it is needed.
 _DOWN = re.compile(r"(?<![a-z_])(?:down|dr(?:ain|ng)|fail|maint|inval|unk|error|not_respond|no_respond)|[*$]")
 _STATE = re.compile(
-    r"(?:idle|mix|alloc|comp|down|dr(?:ain|ng)|fail|maint|inval|unk|resv|reserved|plnd|planned|futr|future|pow|"
+    r"(?:idle|mix|alloc|comp|down|dr(?:ain|ng)|fail|maint|inval|unk|resv|reserved|plnd|planned|"
+    r"futr|future|pow|"
     r"reboot|boot|block)[a-z_+]*[*~#!%$@^-]*"
 )
 _SETTING = re.compile(r"(?:^|\s)(\w+)=(\S*)")
@@ -43,7 +44,8 @@ class SlurmRow(NamedTuple):
 def slurm_inventory(rows: Iterable[SlurmRow], bad: BadRows) -> Inventory:
     """sinfo lists a node once for each of its partitions."""
     nodes: dict[tuple[str, str], Node] = {}
-    limits_s, listed = {}, 0
+    limits_s: dict[str, float] = {}
+    listed = 0
     for row in rows:
         state, queues = row.state.lower(), tuple(filter(None, row.queues.replace("*", "").split(",")))
         limits_s |= {queue: limit_s for queue in queues if (limit_s := duration_s(row.limit)) > 0}

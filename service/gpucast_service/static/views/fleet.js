@@ -1,7 +1,7 @@
 // The form of a fleet plan. A field's name is its place in the plan.
 
 import { call } from "../api.js";
-import { base64OfFile, keep, keptAs } from "../kept.js";
+import { base64OfFile, packed } from "../kept.js";
 import { PRICES, fieldsOf, modelField } from "./fields.js";
 import { fleetResult } from "./fleet-result.js";
 
@@ -43,20 +43,6 @@ function planOf(typed) {
     plan[section] = key ? { ...plan[section], [key]: value } : value;
   }
   return plan;
-}
-
-const packedKeys = new Map();
-
-// A request holds 16 MiB, so a large trace is gzipped. The server unpacks and decodes it as the CLI would.
-async function packed(key) {
-  const file = keptAs(key);
-  if (!(file?.size > 2 ** 20) || /\.gz$/i.test(file.name)) return key;
-  if (!packedKeys.has(key)) {
-    const content = await new Response(file.stream().pipeThrough(new CompressionStream("gzip"))).blob().catch(() => null);
-    if (!content) return key;
-    packedKeys.set(key, keep(file.name, new File([content], file.name)));
-  }
-  return packedKeys.get(key);
 }
 
 export const fleet = {

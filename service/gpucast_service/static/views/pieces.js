@@ -19,7 +19,9 @@ export const estimate = (one, format) => (one ? [format(one.value), h("small", {
 
 export const card = (title, ...content) => h("section", { class: "card" }, h("h2", {}, title), content);
 
-const sentence = (text) => h("li", {}, text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part)));
+export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
+
+export const sentence = (text) => h("li", {}, withCode(text));
 
 export const warnings = (sentences) =>
   sentences.length > 0 && h("ul", { class: "warnings", "aria-label": "Warnings" }, sentences.map(sentence));
