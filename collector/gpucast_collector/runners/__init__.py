@@ -15,11 +15,12 @@ from gpucast_collector.runners import (
     triton_gemm,
 )
 from gpucast_collector.runners.base import ReadyKernel
-from gpucast_data.kernels.attention import Attention, Mla
+from gpucast_data.kernels.attention import Attention
 from gpucast_data.kernels.collective import Collective
 from gpucast_data.kernels.conv import Conv
 from gpucast_data.kernels.elementwise import Elementwise
 from gpucast_data.kernels.gemm import Gemm
+from gpucast_data.kernels.mla import Mla
 from gpucast_data.kernels.moe import Moe
 from gpucast_data.kernels.rowwise import Norm, Softmax
 

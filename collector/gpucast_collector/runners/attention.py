@@ -9,7 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from gpucast_collector.failures import Unsupported
 from gpucast_collector.runners.base import FLOATS, ReadyKernel, float_type, picks
-from gpucast_data.kernels.attention import Attention, Mla
+from gpucast_data.kernels.attention import Attention
+from gpucast_data.kernels.mla import Mla
 
 
 def prepare(kernel: Attention, dtype_name: str, device: torch.device) -> ReadyKernel:

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from gpucast_data.gpus import Gpu
 from gpucast_data.gpus.occupancy import SM_LIMITS, sm_limits
-from gpucast_data.kernels.attention import KV_BYTES
+from gpucast_data.kernels.sequences import KV_BYTES
 from gpucast_data.llm.architecture import PLAIN_DTYPES, Architecture
 from gpucast_data.llm.mixers import CompressedAttention, LatentAttention, SelfAttention
 from gpucast_data.llm.parallelism import Flaws, Parallelism

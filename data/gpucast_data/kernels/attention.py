@@ -1,12 +1,12 @@
-"""Fused attention and DeepSeek's latent attention: prefill, chunked prefill and decode."""
+"""Fused attention, dense or masked: prefill, chunked prefill and decode."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpucast_data.dtypes import DTYPE_ALIASES, Dtype
+from gpucast_data.dtypes import Dtype
 from gpucast_data.fields import declare, size
 from gpucast_data.kernels import masks
 from gpucast_data.kernels.base import (
@@ -14,7 +14,6 @@ from gpucast_data.kernels.base import (
     FLOPS_PER_FMA,
     Doubling,
     Hardware,
-    Kernel,
     Rule,
     Schedule,
     Value,
@@ -26,79 +25,24 @@ from gpucast_data.kernels.base import (
     pick,
 )
 from gpucast_data.kernels.masks import TILE, causal_pairs
+from gpucast_data.kernels.sequences import (
+    KV_BYTES,
+    MAX_HEADS,
+    SOFTMAX_FLOPS,
+    TOO_FEW_KEYS,
+    Sequential,
+    chunk_extent,
+    is_decode,
+    key_steps,
+    kv_dtype_field,
+    phase_of,
+    sequence_variant,
+)
 from gpucast_data.schema.notices import Notice
 
-KV_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp32": 4}
-_MAX_HEADS = 4096
-_MOST_DECODE_TOKENS = 8
-# Scale, mask, maximum, exponential and sum, for each score.
-_SOFTMAX_FLOPS = 16
-_WIDEST = 65536
-# Added to the variant of latent attention that includes its projections.
-_PROJECTED = 16
 _PATTERNS = ("dense", "strided", "neighbourhood", "block_sparse")
 # What a key from the paged cache costs a chunk, beside one of its own. Fitted to Frontier's chunks.
 _CACHED_KEY_COST = 1.15
-_TOO_FEW_KEYS = "kv_len counts the new tokens too, so it must be at least q_len ({q_len}), got {kv_len}."
-
-_SEQUENCE_DOUBLINGS = (
-    Doubling(("batch",)),
-    Doubling(("q_len",), when=lambda a: a.q_len != a.kv_len),
-    Doubling(("kv_len",), when=lambda a: a.q_len != a.kv_len),
-    # Last, since halvings apply in order and the one above can end in a whole prompt.
-    Doubling(("q_len", "kv_len"), when=lambda a: a.q_len == a.kv_len),
-)
-
-
-def _kv_dtype_field() -> Any:
-    help = "Format of the KV cache. By default it follows dtype."
-    return declare("string", help, None, choices=tuple(KV_BYTES), aliases=DTYPE_ALIASES)
-
-
-def _key_steps(q_len: Value, span: Value) -> Value:
-    """Tiles of keys that one block walks through. With few queries, libraries split the keys among blocks."""
-    return np.sqrt(span * np.maximum(np.minimum(q_len, span), TILE)) / TILE
-
-
-def is_decode(q_len: Value, kv_len: Value) -> Value:
-    """Libraries have separate kernels for a new token, or the few that speculative decoding checks."""
-    return (q_len <= _MOST_DECODE_TOKENS) & (kv_len >= q_len)
-
-
-def _sequence_variant(q_len: Value, kv_len: Value, kv_dtype: Value) -> Value:
-    return 2 * pick(kv_dtype, KV_BYTES) + is_decode(q_len, kv_len)
-
-
-def _phase_of(variant: int) -> str:
-    return "decode" if variant % 2 else "prefill"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sequential(Kernel):
-    """A kernel over sequences, whose decode kernels give way to prefill kernels as ``q_len`` grows."""
-
-    batch: int = size("Sequences.")
-    q_len: int = size("New tokens in each sequence.")
-    kv_len: int = size("All keys in each sequence, the new ones too.")
-    heads: int = size("Query heads on this GPU.", maximum=_MAX_HEADS)
-
-    doublings = _SEQUENCE_DOUBLINGS
-
-    @classmethod
-    def handover(cls, variant: int) -> tuple[int, int]:
-        return variant | 1, variant & ~1
-
-    def neighbour(self, less: Value) -> tuple[Kernel, Value]:
-        """One new token, which was measured, takes the least. A few take at most the smallest prefill."""
-        q_len: Value = np.where(less, 1, _MOST_DECODE_TOKENS + 1)
-        other = replace(self, q_len=q_len, kv_len=np.maximum(self.kv_len, q_len))
-        return other, self.q_len > 1
-
-
-def _chunk_extent(q_len: Value, kv_len: Value) -> dict[str, Value]:
-    """Above 1 only between the two cases that the trees learned: a whole prompt, and a single new token."""
-    chunked = (q_len > 1) & (kv_len != q_len)
-    return {"a chunk of queries on a longer cache": np.where(chunked, 2, 1)}
 
 
 def _idle_rows(kernel: Sequential, gpu: Hardware) -> Value:
@@ -128,11 +72,11 @@ def _only_for(field: str, *patterns: str, needed: bool = False) -> tuple[Rule, .
 class Attention(Sequential):
     """Fused attention. Prefill has q_len equal to kv_len, and decode has q_len 1."""
 
-    kv_heads: int = size("Key and value heads. By default as many as heads.", None, maximum=_MAX_HEADS)
+    kv_heads: int = size("Key and value heads. By default as many as heads.", None, maximum=MAX_HEADS)
     head_dim: int = size("Width of a head.", maximum=8192)
     causal: bool = declare("boolean", "Whether a token sees only the tokens up to itself.", True)
     window: int | None = size("Keys that a token sees. Leave it out for full attention.", None)
-    kv_dtype: str = _kv_dtype_field()
+    kv_dtype: str = kv_dtype_field()
     pattern: str = declare(
         "string", "The mask's shape.", "dense", choices=_PATTERNS, aliases={"neighborhood": "neighbourhood"}
     )
@@ -154,11 +98,11 @@ class Attention(Sequential):
             lambda a: a.heads % a.kv_heads == 0,
             "kv_heads must divide heads ({heads}), got {kv_heads}.",
         ),
-        Rule("kv_len", lambda a: (a.kv_len >= a.q_len) | (a.causal == 0), _TOO_FEW_KEYS),
+        Rule("kv_len", lambda a: (a.kv_len >= a.q_len) | (a.causal == 0), TOO_FEW_KEYS),
         Rule(
             "kv_len",
             lambda a: (a.kv_len >= a.q_len) | a._by_pattern(True, False, False, True),
-            _TOO_FEW_KEYS,
+            TOO_FEW_KEYS,
         ),
         Rule(
             "window",
@@ -183,10 +127,10 @@ class Attention(Sequential):
 
     @classmethod
     def family(cls, dtype: str, variant: int) -> str:
-        return f"{cls.op}-{_phase_of(variant)}"
+        return f"{cls.op}-{phase_of(variant)}"
 
     def variant(self) -> Value:
-        return _sequence_variant(self.q_len, self.kv_len, self.kv_dtype)
+        return sequence_variant(self.q_len, self.kv_len, self.kv_dtype)
 
     def _by_pattern(self, *values: Value) -> Value:
         return pick(self.pattern, dict(zip(_PATTERNS, values, strict=True)))
@@ -292,8 +236,8 @@ class Attention(Sequential):
             flops=2 * FLOPS_PER_FMA * ceil_div(self.head_dim, 16) * 16 * (scores + idle_scores),
             bytes=self._moved_bytes(dtype, span * ceil_div(self.q_len, TILE) + self.q_len),
             extra_bytes=tokens * self.head_dim * (self.heads + 2 * self.kv_heads) * dtype.output_bytes,
-            vector_flops=_SOFTMAX_FLOPS * scores,
-            serial_steps=_key_steps(self.q_len, span) * width,
+            vector_flops=SOFTMAX_FLOPS * scores,
+            serial_steps=key_steps(self.q_len, span) * width,
             waves=np.where(is_decode(self.q_len, self.kv_len), blocks, head_blocks) * width / gpu.sms,
             features={
                 "batch": self.batch,
@@ -322,98 +266,6 @@ class Attention(Sequential):
                 "head_dim": self.head_dim,
                 "window": np.where(self._span() < self.kv_len, 2, 1),
                 "a sparse mask": np.where(self.is_sparse(), 16, 1),
-                **_chunk_extent(self.q_len, self.kv_len),
-            },
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mla(Sequential):
-    """Causal multi-head latent attention. The default sizes are DeepSeek-V3's."""
-
-    kv_dtype: str = _kv_dtype_field()
-    projections: bool = declare("boolean", "Include the layer's projections, with weights in dtype.", False)
-    kv_lora_rank: int = size("Width of the cached latent.", 512, maximum=_WIDEST)
-    rope_dim: int = size("Width of the rotary part of a key.", 64, maximum=_WIDEST)
-    head_dim: int = size("Width of a value, and of the rest of a key.", 128, maximum=_WIDEST)
-    q_lora_rank: int = size("Width of the query latent, for the projections.", 1536, maximum=_WIDEST)
-    hidden: int = size("Width of the model, for the projections.", 7168, maximum=_WIDEST)
-
-    op = "mla"
-    site = ("heads", "kv_len")
-    smoothed = each("heads")
-    variant_name = "kv_dtype and projections"
-    rules = (Rule("kv_len", lambda a: a.kv_len >= a.q_len, _TOO_FEW_KEYS),)
-
-    @classmethod
-    def implied(cls, values: Mapping[str, Value], dtype: str) -> dict[str, Value]:
-        return {"kv_dtype": "bf16"}
-
-    @classmethod
-    def family(cls, dtype: str, variant: int) -> str:
-        return f"{cls.op}-{_phase_of(variant)}" + (f"-projections-{dtype}" if variant >= _PROJECTED else "")
-
-    def variant(self) -> Value:
-        return _sequence_variant(self.q_len, self.kv_len, self.kv_dtype) + _PROJECTED * self.projections
-
-    def _core_fmas(self) -> tuple[Value, Value]:
-        """Per head and sequence: attending in the latent space, and expanding the cache to heads first."""
-        pairs = causal_pairs(self.q_len, self.kv_len, self.kv_len)
-        expansion = (self.kv_len - self.q_len) * self.kv_lora_rank * 2 * self.head_dim
-        absorbed = pairs * (2 * self.kv_lora_rank + self.rope_dim)
-        return absorbed, pairs * (2 * self.head_dim + self.rope_dim) + expansion
-
-    def _weights(self) -> Value:
-        down = self.hidden * (self.q_lora_rank + self.kv_lora_rank + self.rope_dim)
-        per_head = self.q_lora_rank * (self.head_dim + self.rope_dim) + self.head_dim * (
-            2 * self.kv_lora_rank + self.hidden
-        )
-        return self.projections * (down + self.heads * per_head)
-
-    def work(self, dtype: Dtype) -> Work:
-        tokens = self.batch * self.q_len
-        core = self.batch * self.heads * np.minimum(*self._core_fmas())
-        cache = self.batch * self.kv_len * (self.kv_lora_rank + self.rope_dim) * pick(self.kv_dtype, KV_BYTES)
-        per_token = self.heads * (2 * self.head_dim + self.rope_dim) + self.projections * 2 * self.hidden
-        moved = cache + tokens * per_token * dtype.output_bytes + self._weights() * dtype.weight_bytes
-        return Work(flops=FLOPS_PER_FMA * (core + tokens * self._weights()), bytes=moved, memory_bytes=moved)
-
-    def schedule(self, dtype: Dtype, gpu: Hardware) -> Schedule:
-        tokens = self.batch * self.q_len
-        rows = self.q_len * self.heads
-        padded_heads = ceil_div(rows, 16) * 16 / self.q_len
-        core = self.batch * padded_heads * np.minimum(*self._core_fmas())
-        # The attention itself stays in 16 bits, whatever the weights are.
-        core_share = gpu.flops_per_ms / gpu.half_flops_per_ms
-        weights = self._weights()
-        kv_bytes = pick(self.kv_dtype, KV_BYTES)
-        return Schedule(
-            flops=FLOPS_PER_FMA * (core * core_share + ceil_div(tokens, 64) * 64 * weights),
-            bytes=self.work(dtype).bytes,
-            extra_bytes=tokens * self.heads * 4 * self.head_dim * dtype.output_bytes
-            + weights * dtype.weight_bytes,
-            vector_flops=_SOFTMAX_FLOPS * self.batch * rows * self.kv_len / 2,
-            serial_steps=_key_steps(self.q_len, self.kv_len),
-            waves=self.batch * ceil_div(rows, TILE) / gpu.sms,
-            features={
-                "batch": self.batch,
-                "q_len": self.q_len,
-                "kv_len": self.kv_len,
-                "heads": self.heads,
-                "kv_bytes": kv_bytes,
-                "projections": self.projections,
-                "tokens": tokens,
-                "waves": self.batch * ceil_div(rows, TILE) / gpu.sms,
-                "keys_per_sm": self.batch * self.kv_len / gpu.sms,
-            },
-            extents={
-                "batch": self.batch,
-                "q_len": self.q_len,
-                "kv_len": self.kv_len,
-                "heads": self.heads,
-                "kv_lora_rank": self.kv_lora_rank,
-                "head_dim": self.head_dim,
-                "hidden": self.hidden,
-                **_chunk_extent(self.q_len, self.kv_len),
+                **chunk_extent(self.q_len, self.kv_len),
             },
         )

@@ -10,13 +10,16 @@ from typing import NamedTuple
 
 from gpucast_data.dtypes import DTYPES
 from gpucast_data.kernels import Kernel
-from gpucast_data.kernels.attention import Attention, Mla, causal_pairs, is_decode
+from gpucast_data.kernels.attention import Attention
 from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.collective import Collective
 from gpucast_data.kernels.elementwise import Elementwise
 from gpucast_data.kernels.gemm import Gemm
+from gpucast_data.kernels.masks import causal_pairs
+from gpucast_data.kernels.mla import Mla
 from gpucast_data.kernels.moe import Moe
 from gpucast_data.kernels.rowwise import Norm
+from gpucast_data.kernels.sequences import is_decode
 from gpucast_data.llm.architecture import Architecture, Layer
 from gpucast_data.llm.mixers import (
     CompressedAttention,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from gpucast_data.dtypes import DTYPE_ALIASES
 from gpucast_data.fields import declare, fields_of, size
 from gpucast_data.gpus import Gpu, resolve_gpu
-from gpucast_data.kernels.attention import KV_BYTES
 from gpucast_data.kernels.options import option
+from gpucast_data.kernels.sequences import KV_BYTES
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.cluster import MAX_GPUS, MAX_WAYS, LlmOnCluster, ways
 from gpucast_data.workloads.prefill_pool import PrefillPool, can_hand_over, prefill_field

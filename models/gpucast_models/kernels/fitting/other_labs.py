@@ -10,7 +10,8 @@ import pandas as pd
 
 from gpucast_data.importers.datasets import checking_measurements
 from gpucast_data.kernels import KERNELS
-from gpucast_data.kernels.attention import Attention, is_decode
+from gpucast_data.kernels.attention import Attention
+from gpucast_data.kernels.sequences import is_decode
 from gpucast_models.bundle.storage import Part
 from gpucast_models.kernels.fitting.row_predictions import errors_in, joined, predict_rows
 from gpucast_models.kernels.fitting.rows import split_rows

@@ -17,8 +17,8 @@ from gpucast_data.dtypes import DTYPES, Dtype
 from gpucast_data.gpus import Gpu, resolve_gpu
 from gpucast_data.importers.datasets import PUBLIC_SOURCES
 from gpucast_data.kernels import Kernel
-from gpucast_data.kernels.attention import Sequential, is_decode
 from gpucast_data.kernels.base import Hardware, Value
+from gpucast_data.kernels.sequences import Sequential, is_decode
 from gpucast_data.queries.frames import encode_rows
 from gpucast_data.schema.answers import BACKENDS
 from gpucast_data.schema.errors import InputError
