@@ -99,7 +99,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("text", SPELLINGS.values(), ids=SPELLINGS)
 def test_every_spelling_gives_the_same_requests(text):
     requests = read(text).requests
-    assert [column.tolist() for column in vars(requests).values()] == list(map(pytest.approx, EXPECTED))
+    columns = requests.arrival_s, requests.input_tokens, requests.output_tokens
+    assert [column.tolist() for column in columns] == list(map(pytest.approx, EXPECTED))
 
 
 def test_the_reading_names_the_columns_the_span_and_the_rate():

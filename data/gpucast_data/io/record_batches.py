@@ -189,5 +189,14 @@ def _texts(values: Sequence[Any], path: tuple[str, ...]) -> pa.Array:
     with suppress(ValueError, OverflowError):
         if kinds <= {int, float} or kinds == {str}:
             return pa.array(values, from_pandas=True).cast(pa.string())
-    texts = ("a list" if type(item) is list else None if item is None else str(item) for item in values)
-    return pa.array([text and text.encode(errors="replace") for text in texts], pa.string())
+    return pa.array([None if item is None else _text(item) for item in values], pa.string())
+
+
+def _text(item: object) -> bytes:
+    """Only a flat list, such as one of ids, is spelt out."""
+    if type(item) is list:
+        with suppress(ValueError):
+            if set(map(type, item)) <= {int, str}:
+                return msgspec.json.encode(item)
+        return b"a list"
+    return str(item).encode(errors="replace")

@@ -55,11 +55,12 @@ _PARTS = {
     "output_tokens": r".*(?:reasoning|thinking|thoughts)\w*tokens?(?:count)?|.*tokensreasoning",
 }
 _APART = {"input_tokens": "cache(?:read|creation|write)input", "output_tokens": "thoughts"}
+_HASHES = "(?:block|prefix)?(?:hashids|hashes)"
 _STATUS = ".*(?:status|statuscode|error|errorcode|success|outcome)|code"
 _EFFECTS = {
     ".*model(?:name|id|group)?|.*(?:endpoint|deployment|logtype)": "every row is planned for this one model",
     _STATUS: "requests that failed are planned for like the rest",
-    "hashids|.*prefix.*": "set serving.prefix_cache_hit_rate for shared prefixes",
+    f"{_HASHES}|.*prefix.*": "set serving.prefix_cache_hit_rate for shared prefixes",
     ".*(?:images?|audio|video).*": "only text is planned for",
 }
 _CLOCK, _DATE = r"^\d\d?:\d\d", r"^\d{1,4}[-/.]\w{1,3}[-/.]\d{2,4}$"
@@ -71,6 +72,7 @@ class TraceColumns:
     time: str
     date: str | None
     count: str | None
+    hashes: str | None
     lengths: dict[str, list[str]]
     """For each side, its column, then those that stand in where it is empty."""
     parts: dict[str, list[str]]
@@ -78,8 +80,8 @@ class TraceColumns:
     has_status: bool
 
     def __iter__(self) -> Iterator[str]:
-        names = (self.time, self.date, self.count, *chain(*self.lengths.values(), *self.parts.values()))
-        return iter(dict.fromkeys(filter(None, names)))
+        lengths = chain(*self.lengths.values(), *self.parts.values())
+        return iter(dict.fromkeys(filter(None, (self.time, self.date, self.count, self.hashes, *lengths))))
 
 
 def choose_columns(head: Mapping[str, pa.Array], given: Mapping[str, str | None]) -> TraceColumns:
@@ -89,6 +91,7 @@ def choose_columns(head: Mapping[str, pa.Array], given: Mapping[str, str | None]
         "time": sorted(_times(names), key=lambda name: _time_rank(name, head[name])),
         "date": _matching("(?:request|event|log|start|arrival)?(?:date|day)(?:utc|local)?", names),
         "count": [name for name in _matching(_COUNT, names) if "." not in name and _are_counts(head[name])],
+        "hash_ids": _matching(_HASHES, names),
         **{side: _lengths(side, names) for side in _SIDES},
     }
     for role, name in given.items():
@@ -113,6 +116,8 @@ def choose_columns(head: Mapping[str, pa.Array], given: Mapping[str, str | None]
         time=time,
         date=next((name for name in found["date"] if name != time), None),
         count=next(iter(found["count"]), None),
+        # The requests of one row would all look like one prompt.
+        hashes=None if found["count"] else next(iter(found["hash_ids"]), None),
         lengths={side: found[side] for side in _SIDES},
         parts={side: [one for one in _matching(_PARTS[side], names) if one not in chosen] for side in _SIDES},
         has_status=bool(_matching(_STATUS, names)),

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from gpucast_data.io.formatting import GIB, cell_text, duration
 from gpucast_data.io.text_files import check_size
+from gpucast_data.readers.traces.block_hashes import MOST_BLOCKS, block_tokens_of, prefixes_of
 from gpucast_data.readers.traces.columns import is_counted_apart, unused_notices
+from gpucast_data.readers.traces.prefixes import Prefixes
 from gpucast_data.readers.traces.requests import Requests
 from gpucast_data.readers.traces.rows import TraceRows
 from gpucast_data.readers.traces.times import Clock, Floats
@@ -59,7 +61,8 @@ def read_trace(source: str | Path | bytes, options: TraceOptions | None = None) 
     seconds = _seconds(rows, clock, options.date_order)
     counts = rows.pop(columns.count).astype(np.int64) if columns.count else None
     lengths = _lengths(rows, counts, options.lengths, notices)
-    requests = _in_order(clock, Requests(seconds, *lengths), counts, options)
+    prefixes, sharing = _prefixes(rows, lengths[0], notices)
+    requests = _in_order(clock, Requests(seconds, lengths[0], lengths[1], prefixes), counts, options)
     if not (span_s := float(requests.arrival_s[-1])):
         raise InputError("trace", f"Every request in the trace has the same {clock.name}, so it has no rate.")
     if empty := int(((requests.input_tokens == 0) | (requests.output_tokens == 0)).sum()):
@@ -72,12 +75,12 @@ def read_trace(source: str | Path | bytes, options: TraceOptions | None = None) 
     sides = [
         [first, *(it for it in rest if it in rows.stand_ins)] for first, *rest in columns.lengths.values()
     ]
-    used = {*times, *chain(*sides, *columns.parts.values()), columns.count or ""}
+    used = {*times, *chain(*sides, *columns.parts.values()), columns.count or "", columns.hashes or ""}
     return RecordedTrace(
-        Requests(requests.arrival_s, inputs, outputs),
+        Requests(requests.arrival_s, inputs, outputs, requests.prefixes),
         f"The trace's time was read from {' and '.join(times)} ({clock.form}), and its lengths from "
         f"{' and '.join(map(' or '.join, sides))}: {len(requests):,} requests over "
-        f"{duration(span_s)}, a mean of {cell_text(len(requests) / span_s)} a second.",
+        f"{duration(span_s)}, a mean of {cell_text(len(requests) / span_s)} a second.{sharing}",
         [*clock.notices, *notices, *unused_notices(rows.names, columns, used)],
     )
 
@@ -111,6 +114,29 @@ def _seconds(rows: TraceRows, clock: Clock, date_order: str | None) -> Floats:
     return clock.from_numbers(
         rows.pop(columns.time), "ms" if is_mooncake else "s" if is_burst_gpt else None, days
     )
+
+
+def _prefixes(
+    rows: TraceRows, input_tokens: NDArray[Any], notices: list[Notice]
+) -> tuple[Prefixes | None, str]:
+    """What the prompts share, and a sentence that says so."""
+    if not rows.blocks:
+        return None, ""
+    name, counts = rows.columns.hashes, rows.pop("#blocks")
+    if rows.blocks > MOST_BLOCKS:
+        reason = f"it has over {MOST_BLOCKS:,} ids. Shorten the trace"
+    elif (block_tokens := block_tokens_of(counts, input_tokens)) is None:
+        reason = "no size of block gives the prompts so many ids. Give one for each 512 tokens"
+    else:
+        prefixes = prefixes_of(rows.pop("#hashes"), counts, input_tokens, block_tokens)
+        share = prefixes.seen_tokens.sum() / max(input_tokens.sum(), 1)
+        said = (
+            f" By its {name}, in blocks of {block_tokens:,}, {share:.0%} of the prompts' tokens are repeats."
+        )
+        return prefixes if share else None, said
+    text = f"The trace's {name} was not used, as {reason}, or set serving.prefix_cache_hit_rate."
+    notices.append(Notice("unused_column", text))
+    return None, ""
 
 
 def _in_order(

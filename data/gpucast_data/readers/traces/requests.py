@@ -10,7 +10,7 @@ from gpucast_data.readers.traces.prefixes import Prefixes
 # The most that are replayed at once.
 MAX_REQUESTS = 2_000_000
 TIME_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
-TRACE_ROLES = ("time", "date", "input_tokens", "output_tokens", "count")
+TRACE_ROLES = ("time", "date", "input_tokens", "output_tokens", "count", "hash_ids")
 
 
 @dataclass(frozen=True)

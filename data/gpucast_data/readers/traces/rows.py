@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gpucast_data.io.cells import AmbiguousNumberError, ColumnStyle, number_readings, proven_marks
 from gpucast_data.io.dates import DateColumn
 from gpucast_data.io.record_batches import Batch, open_records
+from gpucast_data.readers.traces.block_hashes import MOST_BLOCKS, chained_hashes
 from gpucast_data.readers.traces.columns import choose_columns
 from gpucast_data.readers.traces.times import Floats
 from gpucast_data.schema.errors import InputError, shown
@@ -43,14 +44,17 @@ class TraceRows:
         if not _are_numbers(columns.time, samples[columns.time]):
             self.dates[columns.time] = DateColumn(columns.time, self.place)
         self._parts: dict[str, list[NDArray[Any]]] = defaultdict(list)
-        self.count = 0
+        self.count = self.blocks = 0
         for batch in chain([records.head], records.later(list(columns))):
             self._add(batch)
             if self.count > most_rows:
                 break
 
     def pop(self, name: str) -> NDArray[Any]:
-        """A column, or the places of the rows that are ``#kept`` or ``#left out``. It is held no longer."""
+        """A column, which is then held no longer.
+
+        Or the places of the rows that are ``#kept`` or ``#left out``, or their ``#hashes`` and ``#blocks``.
+        """
         return np.concatenate(self._parts.pop(name))
 
     def _add(self, batch: Batch) -> None:
@@ -84,6 +88,11 @@ class TraceRows:
             if name == columns.date:  # Days may be numbered.
                 cells = pc.replace_substring_regex(cells, r"^(\d{1,3})$", r"\1 days")
             dates.add(cells, batch.rows)
+        if columns.hashes and self.blocks <= MOST_BLOCKS:
+            hashes, counts = chained_hashes(batch.cells[columns.hashes])
+            self._parts["#hashes"].append(hashes)
+            self._parts["#blocks"].append(counts)
+            self.blocks += len(hashes)
         self._parts["#kept"].append(batch.rows)
         self.count += len(batch.rows)
 

@@ -132,8 +132,13 @@ class RankScheduler:
         shared = in_use = computed // size
         if ledger.leaves[request] >= 0 and (stretches := stretches_of(ledger, request, size)):
             shared, in_use = cache.found(stretches, length // size)
-            # The last token is always computed, for its logits.
-            computed = max(min(shared, (length - 1) // size) * size, computed)
+            if shared * size == length:
+                # The last token is always computed, for its logits, and into a block of the request's own.
+                shared, in_use = shared - 1, min(in_use, shared - 1)
+                stretches = [
+                    one._replace(end=min(one.end, shared)) for one in stretches if one.start < shared
+                ]
+            computed = max(shared * size, computed)
         needed: float = ledger.fixed_blocks[request] - (-length // size) - in_use
         if rules.reserved_output[0]:
             needed += self._reserved_blocks(request, length)
