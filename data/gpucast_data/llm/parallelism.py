@@ -77,6 +77,11 @@ class Parallelism:
         """A served model's split, as bundles store it."""
         return f"tp{self.tp} pp{self.pp} ep{self.ep}" + f" dp{self.dp}" * (self.dp > 1)
 
+    @property
+    def words(self) -> str:
+        """Such as "tp 8 and pp 2"."""
+        return UNSPLIT._words_for(self) or "one GPU"
+
     def flags(self, backend: str, model: Architecture) -> dict[str, int]:
         """How an engine's command is told this split. True is a switch, and False is left out."""
         tp, pp, dp, ep = self.tp, self.pp > 1 and self.pp, self.dp > 1 and self.dp, self.ep

@@ -23,8 +23,8 @@ MAX_REQUESTS = 2**20
 # With the token that they follow, these are the most that a decode kernel checks at once.
 _MAX_DRAFT_TOKENS = 7
 # What a prefill pool does not take from the decode pool: ever, and where its GPU is another.
-_DECODE_ONLY = ("max_batch", "ffn_gpus", "offload_cache")
-_OF_ONE_GPU = ("usd_per_gpu_hour", "power_limit_w", "sm_clock_mhz", "gpus_per_node", "host_gb_s")
+DECODE_ONLY = ("max_batch", "ffn_gpus", "offload_cache")
+OF_ONE_GPU = ("usd_per_gpu_hour", "power_limit_w", "sm_clock_mhz", "gpus_per_node", "host_gb_s")
 
 
 def _draft_model_field() -> Any:
@@ -169,7 +169,7 @@ class LlmPools(LlmServer):
         pool = self.prefill or PrefillPool()
         gpu = decode_gpu if pool.gpu is None else resolve_gpu(pool.gpu)[0]
         own = {name: getattr(pool, name) for name in ("tp", "pp", "dp", "ep", "max_batched_tokens")}
-        unshared = (*own, *_DECODE_ONLY, *(_OF_ONE_GPU if gpu != decode_gpu else ()))
+        unshared = (*own, *DECODE_ONLY, *(OF_ONE_GPU if gpu != decode_gpu else ()))
         values = {name: getattr(self, name) for name in fields_of(LlmServer) if name not in unshared} | own
         if pool.usd_per_gpu_hour is not None:
             values["usd_per_gpu_hour"] = pool.usd_per_gpu_hour

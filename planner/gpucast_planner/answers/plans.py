@@ -22,12 +22,15 @@ class ReplicaSettings(TypedDict):
     gpus_per_replica: int
     tp: int
     pp: int
+    dp: int
     ep: int
     backend: str
     power_limit_w: float | None
     dtype: str
     kv_dtype: str
     max_batched_tokens: int
+    speculative_tokens: int
+    balanced_experts: bool
 
 
 class Priced(TypedDict):
@@ -37,7 +40,9 @@ class Priced(TypedDict):
 
 class PlannedPool(ReplicaSettings, Priced):
     model: str
+    phase: Annotated[Phase, "A prefill pool serves the decode pool in the next row."]
     replicas: int
+    router: str
     traffic_share: float
     usd_per_hour: float
     headroom: Annotated[float, "It was sized for steps this many times slower than predicted."]
@@ -115,9 +120,14 @@ class ReplayedFleet(PlanAnswer, Attainment, Replays):
     provisioned_w: Annotated[float, "At the wall, with every GPU at its power limit."]
 
 
-class ReplayPlan(ReplayedFleet):
-    plan: Literal["replay"]
+class Rent(TypedDict):
+    gpus: Annotated[int, "In all, at the day's peak."]
     usd_per_hour: float
+    usd_per_month: Annotated[float, "For 730 hours."]
+
+
+class ReplayPlan(ReplayedFleet, Rent):
+    plan: Literal["replay"]
 
 
 class SingleType(TypedDict):
@@ -125,9 +135,8 @@ class SingleType(TypedDict):
     usd_per_hour: float
 
 
-class SolvedMix(TypedDict):
+class SolvedMix(Rent):
     plan: Literal["fleet"]
-    usd_per_hour: float
     best_single_type: SingleType | Null
     saving: Annotated[float | None, "By the objective, against best_single_type."]
     solver_gap: float
@@ -160,7 +169,18 @@ class DayPlan(TypedDict, total=False):
     schedule: list[ScheduledPool]
 
 
+class Alternative(TypedDict):
+    """A change that the plan did not allow, replayed on the GPUs that it chose."""
+
+    model: str
+    change: str
+    serving: Annotated[dict[str, object], "What to add to the plan's serving to have it."]
+    gpus: int
+    saving: Annotated[float, "By the objective, of that model's pools."]
+
+
 class FleetPlan(ReplayedFleet, SolvedMix, DayPlan):
+    alternatives: list[Alternative]
     carbon_kg_per_hour: float
     routing: list[BucketRoute]
 
@@ -177,8 +197,17 @@ class MeasuredFleetPlan(ExplainedPlan, SolvedMix):
     replay: None
 
 
+class PrefillSettings(ReplicaSettings):
+    replicas: int
+    command: NotRequired[Annotated[str | None, "Only in a choice."]]
+
+
 class ServingPoint(ReplicaSettings):
-    batch: int
+    """With a prefill pool, its own settings are the decode pool's, and its figures are of both."""
+
+    replicas: int
+    prefill: NotRequired[PrefillSettings]
+    batch: Annotated[int, "The requests that one replica runs at once."]
     ttft_ms: float
     tpot_ms: float | None
     output_tokens_per_s: float
@@ -240,17 +269,13 @@ class SplitSide(ReplayLatencies):
     max_rate_rps: Annotated[float, "The most traffic that holds the SLO with headroom."]
 
 
-class PhasePool(PlannedPool):
-    phase: Phase
-
-
 class SplitPlan(PlanAnswer):
     plan: Literal["split"]
     choice: Literal["together", "split"]
     throughput_per_dollar_ratio: float | None
     throughput_per_watt_ratio: float | None
     comparison: list[SplitSide]
-    pools: list[PhasePool]
+    pools: list[PlannedPool]
 
 
 class PriorityTails(TypedDict):

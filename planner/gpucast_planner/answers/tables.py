@@ -29,6 +29,7 @@ class FleetTables(PlanTables):
 
     pools: "DataFrame"
     timeline: NotRequired["DataFrame"]
+    alternatives: NotRequired["DataFrame"]
     routing: NotRequired["DataFrame"]
     models: NotRequired["DataFrame"]
     reservations: NotRequired["DataFrame"]

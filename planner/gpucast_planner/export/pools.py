@@ -1,16 +1,27 @@
 """A planned pool as answers list it, with the command that launches its replicas."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from gpucast_models.workloads.llm_serving.overflow import marginal_warning
 from gpucast_planner.answers.plans import PlannedPool
-from gpucast_planner.simulation.pools import Pool
+from gpucast_planner.simulation.pools import Pool, parts_of
 from gpucast_planner.simulation.replay import cache_shares
 from gpucast_planner.spec.plan import Plan
 
+SPLIT_ASSUMPTION = (
+    "A split pool needs a proxy, such as llm-d's or the engine's own router, that sends each request to "
+    "prefill and then to decode. Its TTFT includes moving the cache, with no contention for the network."
+)
 
-def pool_json(plan: Plan, pool: Pool) -> PlannedPool:
-    """What its predictions warn of is added to the plan's warnings."""
+
+def pools_json(plan: Plan, pools: Iterable[Pool]) -> list[PlannedPool]:
+    """A split pool has a row for each phase. What predictions warn of is added to the plan's warnings."""
+    return [_pool_json(plan, part) for part in parts_of(pools)]
+
+
+def _pool_json(plan: Plan, pool: Pool) -> PlannedPool:
     option, sample = pool.option, pool.workload.sample
     deployment = option.deployment
     prompt = float(sample.input_tokens.mean())
@@ -22,13 +33,15 @@ def pool_json(plan: Plan, pool: Pool) -> PlannedPool:
     plan.notices += filter(None, [marginal_warning(deployment, longest)])
     return {
         "model": pool.workload.name,
+        "phase": pool.phase,
         "gpu": option.gpu.name,
         "replicas": pool.replicas,
         **option.to_json(),
+        "router": deployment.server.router,
         "traffic_share": pool.share,
         "usd_per_hour": pool.replicas * option.usd_per_hour,
         "price": option.price.to_json(),
         "headroom": option.headroom,
         "basis": trust.basis["runtime"],
-        "command": deployment.command(option.max_batch, longest),
+        "command": deployment.command(option.max_batch, longest, pool.phase),
     }

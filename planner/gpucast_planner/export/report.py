@@ -43,7 +43,7 @@ def report_html(answer: ExplainedPlan, front: Sequence[Mapping[str, object]] = (
 
 
 def _named(pool: Row) -> str:
-    phase = f"{pool['phase']}: " if "phase" in pool else ""
+    phase = f"{pool['phase']}: " if pool.get("phase", "both") != "both" else ""
     each = f" of {pool['gpus_per_replica']}" * (pool["gpus_per_replica"] > 1)
     return f"{phase}{counted(pool['replicas'], 'replica')}{each} {pool['gpu']}"
 

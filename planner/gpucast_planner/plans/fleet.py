@@ -1,36 +1,29 @@
 """``plan fleet`` and ``plan replay``: a fleet that is found or given, and what replaying it shows."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpucast_data.fields import Field
-from gpucast_data.io.tables import snake_case
-from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
 from gpucast_planner.answers import plans as answers
-from gpucast_planner.export.pools import pool_json
-from gpucast_planner.simulation.capacity import capacity_of
-from gpucast_planner.simulation.pools import MAX_REPLICAS, Pool, Replayed, replay, routed
-from gpucast_planner.simulation.replica_options import SERVING_FIELDS, Option, options_for
-from gpucast_planner.simulation.served_model import Workload, read_workload
+from gpucast_planner.export.pools import SPLIT_ASSUMPTION, pools_json
+from gpucast_planner.plans.alternatives import alternatives
+from gpucast_planner.plans.given_pools import given_pools
+from gpucast_planner.simulation.pools import Pool, Replayed, parts_of, replay
+from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.simulation.summary import REPLAY_ASSUMPTIONS, latencies, load, timeline
-from gpucast_planner.sizing.costs import Accounts, Fleet, provisioned_w
+from gpucast_planner.sizing.costs import Accounts, Fleet, provisioned_w, rent
 from gpucast_planner.sizing.feasibility import reachable_workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
-from gpucast_planner.spec.plan import MAX_GPU_TYPES, Plan
-from gpucast_planner.spec.sections import listed, mapping, missing, searched, within
-
-_POOL_FIELDS = SERVING_FIELDS | {
-    "gpu": Field(type="object", help="A candidate's name.", required=True, parse=lambda value: value),
-    "replicas": Field(type="integer", help="", maximum=MAX_REPLICAS),
-}
+from gpucast_planner.spec.plan import Plan
 
 
-def plan_fleet(plan: Plan) -> answers.FleetPlan:
-    workloads = [reachable_workload(plan, one, place, holds_out=True) for place, one in plan.services]
-    planner = FleetPlanner(plan, workloads)
+def plan_fleet(plan: Plan, *, advises: bool = True) -> answers.FleetPlan:
+    """Unless it ``advises``, it looks for no alternatives."""
+    services = {
+        reachable_workload(plan, one, place, holds_out=True, splits=True): one for place, one in plan.services
+    }
+    planner = FleetPlanner(plan, list(services))
     accounts, (fleet, single) = planner.accounts, planner.best()
     attainment, replays = replayed(plan, fleet.peak)
     mean_w = replays["replay"]["power_w"]["mean"]
@@ -42,10 +35,18 @@ def plan_fleet(plan: Plan) -> answers.FleetPlan:
     return {
         "plan": "fleet",
         **attainment,
-        "usd_per_hour": accounts.usd_per_hour(fleet),
-        "pools": [pool_json(plan, pool) for pool in fleet.peak],
+        **_rent(accounts, fleet),
+        "pools": pools_json(plan, fleet.peak),
         "best_single_type": _single_type(accounts, single) if single else None,
         "saving": 1 - cost(fleet) / cost(single) if single and cost(single) else None,
+        "alternatives": [
+            alternative
+            for workload, service in services.items()
+            if advises
+            for alternative in alternatives(
+                plan, service, [it for it in fleet.peak if it.workload is workload]
+            )
+        ],
         "solver_gap": fleet.gap,
         "provisioned_w": provisioned_w(fleet.peak, plan.site),
         "carbon_kg_per_hour": plan.site.carbon_kg(mean_w / 1000, sum(pool.gpus for pool in fleet.peak)),
@@ -64,12 +65,16 @@ def plan_replay(plan: Plan) -> answers.ReplayPlan:
     return {
         "plan": "replay",
         **attainment,
-        "usd_per_hour": accounts.usd_per_hour(Fleet([pools])),
-        "pools": [pool_json(plan, pool) for pool in pools],
+        **_rent(accounts, Fleet([pools])),
+        "pools": pools_json(plan, pools),
         "provisioned_w": provisioned_w(pools, plan.site),
         **replays,
         **plan.explanation(),
     }
+
+
+def _rent(accounts: Accounts, fleet: Fleet) -> answers.Rent:
+    return rent(sum(pool.gpus for pool in fleet.peak), accounts.usd_per_hour(fleet))
 
 
 def replayed(plan: Plan, pools: Sequence[Pool]) -> tuple[answers.Attainment, answers.Replays]:
@@ -77,6 +82,15 @@ def replayed(plan: Plan, pools: Sequence[Pool]) -> tuple[answers.Attainment, ans
     plan.assumptions += [*REPLAY_ASSUMPTIONS, *plan.site.assumptions()]
     replays = [replay(pool, headroom=False) for pool in pools]
     slowed = [replay(pool, headroom=True) for pool in pools]
+    if any(pool.prefill for pool in pools):
+        plan.assumptions.append(SPLIT_ASSUMPTION)
+    for one in replays:
+        if one.served.overloaded:
+            plan.warn(
+                "overloaded",
+                f"The {one.pool.option.gpu.name} pool gets more traffic than it can serve. Its queue grows "
+                "for as long as that lasts, so a longer replay would show worse latencies.",
+            )
     if any(one.replicas < one.pool.replicas for one in replays):
         plan.assumptions.append("A large pool was replayed in part, with its share of the traffic.")
     with_headroom = latencies(slowed)["slo_attainment"]
@@ -127,8 +141,8 @@ def _single_type(accounts: Accounts, fleet: Fleet) -> answers.SingleType:
 
 
 def _routes(pools: Sequence[Pool]) -> Iterator[answers.BucketRoute]:
-    for at, pool in enumerate(pools):
-        for bucket in np.flatnonzero(pool.bucket_shares > 0).tolist():
+    for at, pool in enumerate(parts_of(pools)):
+        for bucket in np.flatnonzero(pool.bucket_shares * (pool.phase != "prefill") > 0).tolist():
             inputs, outputs = pool.workload.buckets.longest_tokens(bucket)
             yield {
                 "pool": at,
@@ -162,50 +176,6 @@ def _day(plan: Plan, accounts: Accounts, fleet: Fleet) -> answers.DayPlan:
                 "replicas": pool.replicas,
             }
             for period, pools in enumerate(fleet.periods)
-            for at, pool in enumerate(pools)
+            for at, pool in enumerate(parts_of(pools))
         ],
     }
-
-
-def given_pools(plan: Plan) -> list[Pool]:
-    """The pools that the plan lists, at the day's peak. They share each bucket by what they can take."""
-    if plan.given.pools is None:
-        raise missing("pools", "a list like [{gpu: h100-sxm, replicas: 4, tp: 2}]")
-    items = listed(plan.given.pools, "pools", MAX_GPU_TYPES)
-    given = [searched(item, f"pools.{at}", _POOL_FIELDS, (), 1)[0] for at, item in enumerate(items)]
-    options = [_option(plan, settings, f"pools.{at}") for at, settings in enumerate(given)]
-    replicas = [settings.get("replicas", 1) for settings in given]
-    workload = read_workload(plan, plan.only_service, options=options)
-    capacities = {option: capacity_of(option, workload.buckets, workload.slo, 1) for option in options}
-    routing = np.array([one.rate_rps for one in capacities.values()]) * np.array(replicas)[:, None] + 1e-9
-    pools = [replace(pool, level=max(plan.levels)) for pool in routed(workload, options, routing, replicas)]
-    if plan.given.daily_curve is not None:
-        plan.assumptions.append("The traffic is that of the day's peak.")
-    for pool in pools:
-        if (load := pool.load(capacities[pool.option].most_rps) / pool.replicas) > 1:
-            plan.warn(
-                "overloaded",
-                f"The {pool.option.gpu.name} pool gets {load:.3g} times the traffic that it can serve. Its "
-                "queue grows for as long as that lasts, so a longer replay would show worse latencies.",
-            )
-    return pools
-
-
-def _option(plan: Plan, settings: Mapping[str, object], place: str) -> Option:
-    """With the fewest GPUs that the model fits on, unless the settings give the split."""
-    service = plan.only_service
-    shared = {} if service.serving is None else mapping(service.serving, "serving", 100, least=0)
-    serving = {snake_case(key): value for key, value in shared.items()} | {
-        name: value for name, value in settings.items() if name in SERVING_FIELDS
-    }
-    candidates = plan.prices
-    with within(place):
-        (name,) = plan.by_gpu({str(settings["gpu"]): None}, "gpu")
-    if not (prices := {gpu: price for gpu, price in candidates.items() if gpu.name == name}):
-        raise InputError(f"{place}.gpu", f"{place}.gpu {name} has no price. Add it to prices.", "no_price")
-    try:
-        return options_for(plan, replace(service, serving=serving), prices)[0]
-    except InputError as error:
-        if error.field != "serving":
-            raise
-        raise error.about(place, place) from error

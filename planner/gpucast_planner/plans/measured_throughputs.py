@@ -10,6 +10,7 @@ from gpucast_data.io.money import usd_per_gpu_hour
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice, warned
 from gpucast_planner.answers.plans import MeasuredFleetPlan
+from gpucast_planner.sizing.costs import rent
 from gpucast_planner.sizing.mix import Choice, MixDemand, Supply, solve_mix
 from gpucast_planner.spec.sections import declared, mapping, nested, number_list
 
@@ -70,7 +71,7 @@ def plan_from_throughputs(document: object) -> MeasuredFleetPlan:
     usd_per_hour = sum(count * costs[gpu] for gpu, count in counts.items())
     return {
         "plan": "fleet",
-        "usd_per_hour": usd_per_hour,
+        **rent(sum(counts.values()), usd_per_hour),
         "pools": [
             {"gpu": gpu, "replicas": count, "gpus_per_replica": 1, "usd_per_hour": count * costs[gpu]}
             for gpu, count in counts.items()

@@ -12,8 +12,9 @@ from gpucast_data.fields import Field, declare, size
 from gpucast_data.schema.errors import InputError
 from gpucast_models.workloads.llm_serving.simulator.replaying import Replay, Servers
 from gpucast_planner.answers.plans import CappedTrial, PowerPlan, PriorityTails
-from gpucast_planner.export.pools import pool_json
-from gpucast_planner.plans.fleet import given_pools, replayed
+from gpucast_planner.export.pools import pools_json
+from gpucast_planner.plans.fleet import replayed
+from gpucast_planner.plans.given_pools import given_pools
 from gpucast_planner.simulation.pools import Pool, Replayed
 from gpucast_planner.simulation.replay import Served
 from gpucast_planner.simulation.summary import PEAK_WINDOW_S, latencies, load, timeline
@@ -66,6 +67,8 @@ def plan_power(plan: Plan) -> PowerPlan:
     extras = sorted({0, *number_list(policy.extra, "power.extra", _SHARE, 20)})
     if plan.given.pools is not None:
         pools = given_pools(plan)
+        if any(pool.prefill for pool in pools):
+            raise InputError("pools", "A power plan takes no separate prefill pool. Leave prefill out.")
     else:
         workload = reachable_workload(plan, plan.only_service, holds_out=True)
         pools = FleetPlanner(plan, [workload]).best()[0].peak
@@ -118,7 +121,7 @@ def plan_power(plan: Plan) -> PowerPlan:
         "more_servers_share": best["gpus"] / trials[0]["gpus"] - 1 if best else None,
         "more_servers": best["servers"] - trials[0]["servers"] if best else None,
         "oversubscription": trials,
-        "pools": [pool_json(plan, pool) for pool in pools],
+        "pools": pools_json(plan, pools),
         **replays,
         "timeline": timelines[max(passed - 1, 0)],
         **plan.explanation(),

@@ -100,7 +100,7 @@ def _meant(section: str, key: object) -> str:
 
 def _summary(document: object, predictor: Predictor, folder: Path) -> _Planned:
     try:
-        answer = plan_fleet(Plan(document, predictor, folder))
+        answer = plan_fleet(Plan(document, predictor, folder), advises=False)
     except InputError as error:
         return SweepCase(
             usd_per_hour=None,
@@ -110,7 +110,11 @@ def _summary(document: object, predictor: Predictor, folder: Path) -> _Planned:
             slo_miss=None,
             error=error.message,
         ), []
-    pools = (f"{pool['replicas']} x {pool['gpus_per_replica']} {pool['gpu']}" for pool in answer["pools"])
+    pools = (
+        f"{pool['replicas']} x {pool['gpus_per_replica']} {pool['gpu']}"
+        + f" to {pool['phase']}" * (pool["phase"] != "both")
+        for pool in answer["pools"]
+    )
     summary: SweepCase = {
         "usd_per_hour": answer["usd_per_hour"],
         "fleet": ", ".join(pools),

@@ -7,10 +7,10 @@ from typing import Any, get_args
 from gpucast_data.fields import Field, checked, declare, fields_of, refuse_unknown, size
 from gpucast_data.gpus import SPEC_SHEET_SCHEMA, whole_gpus
 from gpucast_data.io.money import price_field
+from gpucast_data.readers.cluster.node_labels import described, described_node
 from gpucast_data.readers.prices import Prices, requested_prices
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_planner.answers.rankings import Objective
-from gpucast_planner.ranking.node_labels import described, described_node
 
 MAX_CANDIDATES = 10_000
 MAX_DISTINCT_GPUS = 256

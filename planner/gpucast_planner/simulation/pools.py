@@ -1,13 +1,15 @@
 """A pool of replicas with its share of a workload's traffic, and the fewest replicas that hold the SLO."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gpucast_data.readers.traces.requests import Requests
+from gpucast_data.workloads.prefill_pool import Phase
 from gpucast_models.stats.arrays import Floats
 from gpucast_planner.simulation.replay import Served, serve
 from gpucast_planner.simulation.replica_options import Option
@@ -16,7 +18,11 @@ from gpucast_planner.spec.traffic import Traffic
 
 # A pool too large to replay whole is replayed as this many replicas or more, with their share of the load.
 _LEAST_REPLAYED = 4
-MAX_REPLICAS = 1_000_000
+
+
+class PrefillReplicas(NamedTuple):
+    option: Option
+    replicas: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +35,28 @@ class Pool:
     ranges: tuple[tuple[float, float], ...]
     level: float = 1
     """A multiple of the workload's traffic."""
+    prefill: PrefillReplicas | None = None
+    """With them, the pool's own replicas only decode."""
+    phase: Phase = "both"
+    """Of one of a split pool's ``parts``."""
+
+    @property
+    def parts(self) -> list["Pool"]:
+        """Each kind of replica in it, as a pool of its own. Any that prefill come first."""
+        if not self.prefill:
+            return [self]
+        decode = replace(self, prefill=None, phase="decode")
+        return [replace(decode, **self.prefill._asdict(), phase="prefill"), decode]
 
     @property
     def gpus(self) -> int:
-        return self.replicas * self.option.gpus
+        return sum(part.replicas * part.option.gpus for part in self.parts)
+
+    def at_level(self, level: float) -> "Pool":
+        """With replicas in proportion to the traffic."""
+        *reading, replicas = (math.ceil(part.replicas * (level / self.level) - 1e-9) for part in self.parts)
+        prefill = self.prefill and self.prefill._replace(replicas=reading[0])
+        return replace(self, level=level, replicas=replicas, prefill=prefill)
 
     @property
     def bucket_shares(self) -> Floats:
@@ -52,6 +76,10 @@ class Pool:
         return requests.take((low <= draws) & (draws < high))
 
 
+def parts_of(pools: Iterable[Pool]) -> list[Pool]:
+    return [part for pool in pools for part in pool.parts]
+
+
 def bucket_loads(workload: Workload, rates_rps: Floats) -> Floats:
     """The replicas that each bucket takes. One with a rate of 0 is refused, so it misses and takes none."""
     offered_rps = workload.traffic.rate_rps * workload.buckets.shares
@@ -61,8 +89,9 @@ def bucket_loads(workload: Workload, rates_rps: Floats) -> Floats:
 def routed(
     workload: Workload, options: Sequence[Option], routing: Floats, replicas: Sequence[int]
 ) -> list[Pool]:
-    """A pool for each row of ``routing`` that has traffic."""
-    edges = np.cumsum(np.vstack([0 * routing[0], routing / routing.sum(axis=0)]), axis=0).round(9)
+    """A pool for each row of ``routing`` that has traffic. Its columns are the workload's input classes."""
+    shares = (routing / routing.sum(axis=0))[:, workload.input_classes]
+    edges = np.cumsum(np.vstack([0 * shares[0], shares]), axis=0).round(9)
     return [
         Pool(
             workload=workload,
@@ -85,6 +114,12 @@ class Replayed:
     def __init__(self, pool: Pool, offered: Requests, served: Served, replicas: int | None = None) -> None:
         self.pool, self.served, self.replicas = pool, served, replicas or pool.replicas
         self.request_share, self.duration_s = 1 / len(offered), float(offered.arrival_s[-1])
+        self.prefill: Replayed | None = None
+        """The same run, as the replicas that prefilled saw it."""
+
+    @property
+    def parts(self) -> list["Replayed"]:
+        return [self.prefill, self] if self.prefill else [self]
 
     @property
     def misses(self) -> float:
@@ -92,9 +127,11 @@ class Replayed:
         return float((~self.served.meets(self.pool.workload.slo)).sum() * self.request_share)
 
     def over(self, edges_s: Floats) -> tuple[Floats, Floats]:
-        """Between each two times: the busy share of the replicas, and the watts of all the pool's GPUs."""
+        """Between each two times: the busy share of the replicas, and the watts of all their GPUs."""
+        side = self.pool.phase if self.served.prefill_histories else "both"
         busy, above_idle_w = (
-            np.diff(total) / np.diff(edges_s) / self.replicas for total in self.served.totals_at(edges_s)
+            np.diff(total) / np.diff(edges_s) / self.replicas
+            for total in self.served.totals_at(edges_s, side)
         )
         return busy, self.pool.replicas * above_idle_w + self.pool.gpus * self.pool.option.gpu.idle_w
 
@@ -109,65 +146,85 @@ def replay(
     pool: Pool, *, headroom: bool, traffic: Traffic | None = None, may_give_up: bool = False
 ) -> Replayed:
     """Replay a pool. With ``may_give_up``, stop once more requests have missed the SLO than it allows."""
-    traffic = traffic or pool.workload.traffic
-    affordable = math.floor(pool.replicas * traffic.affordable_scale() / pool.level + 1e-9)
-    replicas = min(pool.replicas, max(affordable, _LEAST_REPLAYED))
+    traffic, slo = traffic or pool.workload.traffic, pool.workload.slo
+    *reading, (own, replicas) = zip(pool.parts, _replayed_replicas(pool, traffic), strict=True)
     requests = traffic.requests(
         pool.level if replicas == pool.replicas else pool.level * replicas / pool.replicas
     )
-    slo = pool.workload.slo
     allowed = slo.allowed_misses * len(requests)
+
+    def slowdown(part: Pool) -> float:
+        return part.option.headroom if headroom else 1
+
     served = serve(
         pool.option,
         replicas,
         pool.own(requests),
-        slowdown=pool.option.headroom if headroom else 1,
+        slowdown=slowdown(own),
+        phase=pool.phase,
+        prefill=next(((part.option, count, slowdown(part)) for part, count in reading), None),
         is_lost=(lambda so_far: so_far.known_misses(slo) > allowed) if may_give_up else None,
     )
-    return Replayed(pool, requests, served, replicas)
+    replayed = Replayed(own, requests, served, replicas)
+    replayed.prefill = next((Replayed(part, requests, served, count) for part, count in reading), None)
+    return replayed
+
+
+def _replayed_replicas(pool: Pool, traffic: Traffic) -> list[int]:
+    """Of each part. A split pool that is replayed in part keeps its ratio, as nearly as it can."""
+    counts = [part.replicas for part in pool.parts]
+    smallest, least = min(counts), _LEAST_REPLAYED * len(counts)
+    kept = min(smallest, max(math.floor(smallest * traffic.affordable_scale() / pool.level + 1e-9), least))
+    return [round(count * kept / smallest) for count in counts]
+
+
+class ReplayedLoad(NamedTuple):
+    """With headroom: the share of the traffic that misses the SLO, and the mean watts of each part's GPUs."""
+
+    misses: float
+    gpus_w: tuple[float, ...]
 
 
 class Sizer:
-    """Grows and shrinks pools by replay, and remembers what it has seen."""
+    """Grows and shrinks pools by replay, and remembers what it has seen.
+
+    A size that is ``proven`` holds on all that the workload asks to be proven on, not just on its screening.
+    """
 
     def __init__(self, before_replay: Callable[[], None]) -> None:
         self._before_replay = before_replay
-        self.outcome = cache(self._outcome)
+        self._outcome = cache(self._replayed)
 
-    def sized(
-        self, pools: Sequence[Pool], least: Sequence[int], unavoidable: Sequence[float], most: Sequence[int]
-    ) -> list[Pool] | None:
-        """One workload's pools, each between its ``least`` and ``most`` replicas. None if that is too few.
+    def screened(self, pool: Pool) -> ReplayedLoad:
+        return self._outcome(pool, pool.workload.screening)
 
-        ``unavoidable`` is the share of the traffic that misses the SLO on each pool however large it is.
-        """
-        allowed = pools[0].workload.slo.allowed_misses
-        spare = allowed - sum(unavoidable)
-        found = []
-        for pool, fewest, floor, bound in zip(pools, least, unavoidable, most, strict=True):
-            count = self._fewest(pool, floor + spare * pool.share, fewest, bound)
+    def misses(self, pool: Pool, *, proven: bool) -> float:
+        worst = 0.0
+        for traffic in pool.workload.proving if proven else [pool.workload.screening]:
+            if (worst := max(worst, self._outcome(pool, traffic).misses)) > pool.workload.slo.allowed_misses:
+                break
+        return worst
+
+    def sized(self, pool: Pool, misses: float, least: int, most: int, *, proven: bool) -> Pool | None:
+        """With the fewest replicas from ``least`` to ``most`` that let no more than ``misses`` miss."""
+        for stage in sorted({False, proven}):
+            count = _fewest(partial(self._holds, misses, stage), pool, least, most)
             if count is None:
                 return None
-            found.append(replace(pool, replicas=count))
-        # What one pool leaves of its allowance, another may use.
-        dearest_first = sorted(range(len(found)), key=lambda at: -found[at].option.usd_per_hour)
-        for at in dearest_first if len(found) > 1 else ():
-            others = sum(self.outcome(pool)[0] for pool in found[:at] + found[at + 1 :])
-            fewer = self._fewest(found[at], allowed - others, least[at], found[at].replicas)
-            found[at] = replace(found[at], replicas=fewer or found[at].replicas)
-        return found
+            pool = replace(pool, replicas=count)
+        return pool
 
-    def _fewest(self, pool: Pool, misses: float, least: int, most: int) -> int | None:
-        return fewest(lambda resized: self.outcome(resized)[0] <= misses, pool, least, most)
+    def _holds(self, misses: float, proven: bool, pool: Pool) -> bool:
+        return self.misses(pool, proven=proven) <= misses
 
-    def _outcome(self, pool: Pool) -> tuple[float, float]:
-        """With headroom: the share of the traffic that misses the SLO, and the GPUs' mean watts."""
+    def _replayed(self, pool: Pool, traffic: Traffic) -> ReplayedLoad:
         self._before_replay()
-        replayed = replay(pool, headroom=True, may_give_up=True)
-        return replayed.misses, float(replayed.over(np.array([0, replayed.duration_s]))[1][0])
+        replayed = replay(pool, headroom=True, traffic=traffic, may_give_up=True)
+        span_s = np.array([0, replayed.duration_s])
+        return ReplayedLoad(replayed.misses, tuple(float(part.over(span_s)[1][0]) for part in replayed.parts))
 
 
-def fewest(holds: Callable[[Pool], bool], guess: Pool, least: int, most: int) -> int | None:
+def _fewest(holds: Callable[[Pool], bool], guess: Pool, least: int, most: int) -> int | None:
     """The fewest replicas from ``least`` to ``most`` that hold, to within 1%, searching out from a guess."""
     if least > most:
         return None

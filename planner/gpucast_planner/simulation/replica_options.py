@@ -1,37 +1,30 @@
 """The kinds of replica that could serve a model: a GPU, a precision and a way to split the model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpucast_data.fields import fields_of
 from gpucast_data.gpus import Gpu
 from gpucast_data.llm import Architecture, resolve_model
 from gpucast_data.llm.architecture import PLAIN_DTYPES
-from gpucast_data.llm.parallelism import SPLIT_KINDS, Parallelism
 from gpucast_data.readers.prices import Price
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
-from gpucast_data.workloads.cluster import linked_gpus
-from gpucast_data.workloads.llm_inference import LlmServer
+from gpucast_data.workloads.llm_inference import DECODE_ONLY, OF_ONE_GPU, LlmServer
+from gpucast_data.workloads.prefill_pool import can_hand_over
 from gpucast_models.workloads.llm_serving.deployment import Deployment
 from gpucast_models.workloads.llm_serving.simulator.step_table import StepTable
 from gpucast_planner.answers.plans import ReplicaSettings
+from gpucast_planner.simulation.layouts import is_clustered, layouts_for
 from gpucast_planner.spec.plan import Plan, Service
-from gpucast_planner.spec.sections import searched
+from gpucast_planner.spec.serving import LAYOUT_FIELDS, Serving, Settings, read_serving
 from gpucast_planner.spec.site import Site
 from gpucast_planner.spec.slo import headroom
 
 MAX_OPTIONS = 2000
-_SET_ELSEWHERE = ("model", "usd_per_gpu_hour", "batching")
-SERVING_FIELDS = {name: field for name, field in fields_of(LlmServer).items() if name not in _SET_ELSEWHERE}
-_SPLIT_KINDS = [kind for kind in SPLIT_KINDS if kind in SERVING_FIELDS and kind != "dp"]
-_SEARCHED = ("dtype", "kv_dtype", "backend", *_SPLIT_KINDS, "power_limit_w", "max_batched_tokens")
-_TENSOR_WAYS = (1, 2, 4, 8, 16)
-_STAGES = (1, 2, 4, 8)
 # An engine with less cache than this is not worth a look.
 _LEAST_CACHE_TOKENS = 256
 
@@ -61,6 +54,18 @@ class Option:
         """The power limit of all its GPUs together."""
         return self.gpus * min(self.deployment.server.power_limit_w or math.inf, self.gpu.limit_w)
 
+    @cached_property
+    def family(self) -> tuple[object, ...]:
+        """What a prefill pool has in common with its decode pool."""
+        server, layout = self.deployment.server, self.deployment.layout
+        return layout.dtype, layout.cache_dtype, server.backend, server.speculative_tokens, server.router
+
+    @property
+    def can_split(self) -> bool:
+        """Whether every engine moves such a replica's cache to or from another pool."""
+        server = self.deployment.server
+        return server.pp == 1 and not (server.ffn_gpus or server.offload_cache)
+
     def provisioned_w(self, site: Site) -> float:
         """At the wall, with every GPU at its power limit."""
         return float(site.wall_w(self.gpu, self.limit_w, self.gpus))
@@ -70,10 +75,6 @@ class Option:
         """Steps are this many times slower than predicted, at the plan's confidence."""
         low, high = self.deployment.interval
         return headroom(high if self.confidence > 0.5 else low, self.confidence)
-
-    @property
-    def max_step_tokens(self) -> int:
-        return self.deployment.max_batched_tokens * self.deployment.server.pp
 
     @property
     def max_batch(self) -> int:
@@ -106,34 +107,107 @@ class Option:
             "gpus_per_replica": self.gpus,
             "tp": server.tp,
             "pp": server.pp,
+            "dp": server.dp,
             "ep": server.ep,
             "backend": server.backend,
             "power_limit_w": server.power_limit_w,
             "dtype": layout.dtype,
             "kv_dtype": layout.cache_dtype,
             "max_batched_tokens": self.deployment.max_batched_tokens,
+            "speculative_tokens": server.speculative_tokens,
+            "balanced_experts": server.balanced_experts,
         }
+
+
+class Splitting(NamedTuple):
+    """The replicas that could prefill for a model's other options."""
+
+    options: Sequence[Option] = ()
+    is_required: bool = False
+    across_types: bool = False
+    """Whether the two pools may have different GPUs."""
+
+    def pairs(self, prefill: Option, decode: Option) -> bool:
+        ours, theirs = prefill.deployment, decode.deployment
+        return (
+            (self.across_types or prefill.gpu == decode.gpu)
+            and prefill.family == decode.family
+            and can_hand_over(ours.server.tp, theirs.server.tp)
+        )
+
+
+def serving_of(plan: Plan, service: Service) -> Serving:
+    return read_serving(service.serving, MAX_OPTIONS // len(plan.prices))
 
 
 def options_for(
     plan: Plan, service: Service, prices: Mapping[Gpu, Price], *, wide: bool = False
 ) -> list[Option]:
     """Every option that starts. A ``wide`` search also tries FP8 and every pipeline."""
+    options = starting(plan, service, prices, serving_of(plan, service).settings, wide=wide)
+    if unable := [gpu.name for gpu in prices if all(option.gpu != gpu for option in options)]:
+        model = options[0].deployment.model
+        plan.warn(
+            "gpu_left_out",
+            f"Left out {', '.join(unable)}, on which {model.name or 'the model'} does not fit or run.",
+        )
+    plan.notices += options[0].deployment.warnings
+    return _supported(plan, options)
+
+
+def splitting_for(
+    plan: Plan, service: Service, options: Sequence[Option], *, wide: bool = False
+) -> Splitting:
+    """Unasked, a prefill pool is tried on the decode pool's own type of GPU, if that is made for clusters."""
+    serving = serving_of(plan, service)
+    if (asked := serving.prefill) is None:
+        tried = serving.may_split and options[0].deployment.model.generates
+        return Splitting([one for one in options if tried and is_clustered(one.gpu) and one.can_split])
+    if not options[0].deployment.model.generates:
+        raise InputError("serving.prefill", "This model generates nothing, so it has no pool to decode in.")
+    if asked.gpu is None:
+        prices = {option.gpu: option.price for option in options}
+    else:
+        prices = plan.candidate(asked.gpu, "serving.prefill.gpu")
+    unshared = (*LAYOUT_FIELDS, *DECODE_ONLY, *(OF_ONE_GPU if asked.gpu else ()))
+    shared = [{name: it for name, it in one.items() if name not in unshared} for one in serving.settings]
+    settings = {repr((one, own)): {**one, **own} for one, own in product(shared, asked.settings)}
+    try:
+        found = starting(plan, service, prices, list(settings.values()), wide=wide)
+    except InputError as error:
+        raise error.about("For prefill", "serving.prefill") from error
+    splitting = Splitting(found, is_required=True, across_types=asked.gpu is not None)
+    if not any(splitting.pairs(*pair) for pair in product(found, options)):
+        raise InputError(
+            "serving.prefill",
+            "No prefill replica can hand its cache to a decode replica. One's tp must divide the other's.",
+        )
+    return splitting
+
+
+def starting(
+    plan: Plan,
+    service: Service,
+    prices: Mapping[Gpu, Price],
+    given: Sequence[Settings],
+    *,
+    wide: bool = False,
+) -> list[Option]:
+    """The options that start with any of these settings, or else an InputError."""
     name = plan.model_of(service)
     model = resolve_model(name, local=plan.predictor.local)
-    given = searched(service.serving, "serving", SERVING_FIELDS, _SEARCHED, MAX_OPTIONS // len(prices))
     options: list[Option] = []
     refusals: list[InputError] = []
     for (gpu, price), settings in plan.counting("Listing options", [*product(prices.items(), given)]):
         for dtype in _dtypes(model, gpu, wide) if settings.get("dtype") is None else [settings["dtype"]]:
             fitting: list[Option] = []
-            for split in _splits(model, gpu, settings):
+            for split in layouts_for(model, gpu, settings):
                 if fitting and not wide and split.pp > fitting[0].deployment.server.pp:
-                    break
-                chosen = settings | {"dtype": dtype} | {kind: getattr(split, kind) for kind in _SPLIT_KINDS}
+                    continue
+                chosen: Any = {**settings, "dtype": dtype} | {it: getattr(split, it) for it in LAYOUT_FIELDS}
                 try:
                     deployment = Deployment(plan.predictor, gpu, LlmServer(model=name, **chosen))
-                    _check_runs(deployment)
+                    _check_runs(deployment, is_first=not fitting)
                 except InputError as error:
                     refusals.append(error)
                 else:
@@ -145,13 +219,7 @@ def options_for(
         # That the model does not fit says more than that one of the splits tried was a bad one.
         reason = next((one for one in reversed(refusals) if one.code == "does_not_fit"), refusals[0])
         raise InputError("serving", f"No candidate GPU can serve this model. {reason.message}", reason.code)
-    if unable := [gpu.name for gpu in prices if all(option.gpu != gpu for option in options)]:
-        plan.warn(
-            "gpu_left_out",
-            f"Left out {', '.join(unable)}, on which {model.name or 'the model'} does not fit or run.",
-        )
-    plan.notices += options[0].deployment.warnings
-    return _supported(plan, options)
+    return options
 
 
 def _supported(plan: Plan, options: list[Option]) -> list[Option]:
@@ -167,22 +235,13 @@ def _dtypes(model: Architecture, gpu: Gpu, wide: bool) -> list[str | None]:
     return [None, "fp8"] if wide and model.dtype in PLAIN_DTYPES and "fp8" in gpu.peak_tflops else [None]
 
 
-def _splits(model: Architecture, gpu: Gpu, settings: Mapping[str, Any]) -> Iterator[Parallelism]:
-    """The splits to try, from the fewest stages up. Tensor parallelism stays inside a node."""
-    node = linked_gpus(gpu, settings.get("gpus_per_node"))
-    for pp in [settings["pp"]] if "pp" in settings else _STAGES:
-        for tp in [settings["tp"]] if "tp" in settings else [ways for ways in _TENSOR_WAYS if ways <= node]:
-            for ep in [settings["ep"]] if "ep" in settings else sorted({1, tp if model.experts else 1}):
-                yield Parallelism(tp=tp, pp=pp, ep=ep)
-
-
-def _check_runs(deployment: Deployment) -> None:
+def _check_runs(deployment: Deployment, *, is_first: bool) -> None:
     server = deployment.server
     if not deployment.max_concurrency(_LEAST_CACHE_TOKENS):
         raise InputError(
             "serving",
-            f"With tp {server.tp} and pp {server.pp}, its weights leave no room for a cache on "
-            f"{deployment.gpu.name}.",
+            f"With {server.split.words}, its weights leave no room for a cache on {deployment.gpu.name}.",
             "does_not_fit",
         )
-    deployment.step(0, 1, _LEAST_CACHE_TOKENS)
+    if is_first:  # A GPU that lacks a kernel lacks it in every layout.
+        deployment.step(0, 1, _LEAST_CACHE_TOKENS)

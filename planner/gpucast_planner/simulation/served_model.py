@@ -11,12 +11,20 @@ from gpucast_data.io.formatting import cell_text
 from gpucast_data.llm import Architecture
 from gpucast_data.readers.traces.requests import Requests
 from gpucast_data.schema.errors import InputError
-from gpucast_planner.simulation.replica_options import Option, options_for
+from gpucast_planner.simulation.replica_options import (
+    Option,
+    Splitting,
+    options_for,
+    serving_of,
+    splitting_for,
+)
 from gpucast_planner.spec.plan import Plan, Service
 from gpucast_planner.spec.sections import declared, within
 from gpucast_planner.spec.slo import Slo
 from gpucast_planner.spec.traffic import Buckets, TraceTraffic, Traffic
 from gpucast_planner.spec.traffic_section import read_traffic, recorded_trace, traffic_section
+
+_OTHER_SEEDS = (1, 2)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -26,6 +34,7 @@ class Workload:
     held_out: Traffic | None
     slo: Slo
     options: list[Option]
+    splitting: Splitting = Splitting()
 
     @cached_property
     def sample(self) -> Requests:
@@ -35,8 +44,28 @@ class Workload:
     def buckets(self) -> Buckets:
         return Buckets.of(self.sample)
 
+    @cached_property
+    def input_classes(self) -> NDArray[np.intp]:
+        """For each bucket, its rank by input length, which is all that a router knows of a request."""
+        longest = [self.buckets.longest_tokens(bucket)[0] for bucket in range(len(self.buckets.shares))]
+        return np.unique(longest, return_inverse=True)[1]
+
+    @cached_property
+    def screening(self) -> Traffic:
+        """What candidates are compared on."""
+        return self.traffic.shortened(self.slo.allowed_misses)
+
+    @cached_property
+    def proving(self) -> list[Traffic]:
+        """What a pool must hold to be chosen: all the traffic, and other draws of it."""
+        return [self.traffic, *filter(None, map(self.traffic.redrawn, _OTHER_SEEDS))]
+
     def at_confidence(self, confidence: float) -> "Workload":
-        return replace(self, options=[replace(option, confidence=confidence) for option in self.options])
+        options, prefills = (
+            [replace(option, confidence=confidence) for option in group]
+            for group in (self.options, self.splitting.options)
+        )
+        return replace(self, options=options, splitting=self.splitting._replace(options=prefills))
 
 
 def read_workload(
@@ -46,6 +75,7 @@ def read_workload(
     options: list[Option] | None = None,
     *,
     holds_out: bool = True,
+    splits: bool = False,
 ) -> Workload:
     """By default with every option that the plan allows. With given ``options``, it may miss its SLO."""
     prices, is_given = plan.prices, options is not None
@@ -56,8 +86,15 @@ def read_workload(
         traffic, held_out = read_traffic(plan, given, slo, generates=model.generates, holds_out=holds_out)
         options = options or options_for(plan, service, prices)
         workload = Workload(
-            name=model.name or model.model_type, traffic=traffic, held_out=held_out, slo=slo, options=options
+            name=model.name or model.model_type,
+            traffic=traffic,
+            held_out=held_out,
+            slo=slo,
+            options=options,
+            splitting=splitting_for(plan, service, options) if splits else Splitting(),
         )
+        if not is_given:
+            _warn_of_unused(plan, service, splits=splits)
         inputs, outputs = workload.sample.input_tokens, workload.sample.output_tokens
         _accepted(plan, model, inputs + outputs, 1 - 1e-9 if is_given else slo.allowed_misses)
     arrivals = "as in the trace" if isinstance(traffic, TraceTraffic) else "at random"
@@ -67,6 +104,16 @@ def read_workload(
         f"Its SLO is {slo}."
     )
     return workload
+
+
+def _warn_of_unused(plan: Plan, service: Service, *, splits: bool) -> None:
+    serving = serving_of(plan, service)
+    if serving.replicas or (serving.prefill and serving.prefill.replicas):
+        plan.warn(
+            "unused_field", "The replicas under serving were not used: this plan finds how many it takes."
+        )
+    if serving.prefill and not splits:
+        plan.warn("unused_field", "serving.prefill was not used: this kind of plan has no split pools.")
 
 
 def mean_lengths(plan: Plan, service: Service) -> tuple[int, int]:

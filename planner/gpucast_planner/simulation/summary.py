@@ -54,7 +54,7 @@ def latencies(replays: Sequence[Replayed]) -> ReplayLatencies:
 
 def _load_over(replays: Sequence[Replayed], site: Site, edges_s: Floats) -> tuple[Floats, Floats]:
     """Between each two times: the busy share of the GPUs, and the watts at the wall."""
-    parts = [(one.pool, *one.over(edges_s)) for one in replays]
+    parts = [(part.pool, *part.over(edges_s)) for one in replays for part in one.parts]
     busy = sum(share * pool.gpus for pool, share, _ in parts) / sum(pool.gpus for pool, _, _ in parts)
     return np.minimum(busy, 1), np.sum(
         [site.wall_w(pool.option.gpu, watts, pool.gpus) for pool, _, watts in parts], axis=0

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpucast_data.schema.errors import InputError
-from gpucast_planner.simulation.pools import Pool
+from gpucast_planner.answers.plans import Rent
+from gpucast_planner.simulation.pools import Pool, parts_of
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.sizing.mix import Supply
 from gpucast_planner.spec.plan import Plan
-from gpucast_planner.spec.site import Site
+from gpucast_planner.spec.site import HOURS_A_YEAR, Site
 
 # So that equals in watts or carbon are told apart by price.
 _TIE_BREAK = 1e-4
@@ -29,7 +30,15 @@ class Fleet:
         return max(self.periods, key=lambda pools: pools[0].level)
 
     def gpus(self, name: str) -> list[int]:
-        return [sum(pool.gpus for pool in pools if pool.option.gpu.name == name) for pools in self.periods]
+        return [
+            sum(part.gpus for part in parts_of(pools) if part.option.gpu.name == name)
+            for pools in self.periods
+        ]
+
+    @staticmethod
+    def scheduled(peak: Sequence[Pool], levels: Sequence[float], gap: float = 0) -> "Fleet":
+        """With replicas in proportion to the traffic, in each part of the day."""
+        return Fleet([[pool.at_level(level) for pool in peak] for level in levels], gap)
 
 
 class Accounts:
@@ -47,11 +56,12 @@ class Accounts:
         return min(sorted({0, *fleet.gpus(name)}), key=lambda count: self._usd_for(fleet, name, count))
 
     def usd_per_hour(self, fleet: Fleet) -> float:
-        return sum(self._usd_for(fleet, name, self.reserved(fleet, name)) for name in self.prices)
+        used = dict.fromkeys(part.option.gpu.name for part in parts_of(fleet.peak))
+        return sum(self._usd_for(fleet, name, self.reserved(fleet, name)) for name in used)
 
     def cost(self, fleet: Fleet, gpus_w: Mapping[Option, float] | None = None) -> float:
         """A fleet's cost by the objective. ``gpus_w`` is what one replica draws, by default its limit."""
-        pools = [pool for pools in fleet.periods for pool in pools]
+        pools = [part for pools in fleet.periods for part in parts_of(pools)]
         footprint = sum(
             pool.replicas * self.footprint(pool.option, (gpus_w or {}).get(pool.option)) for pool in pools
         )
@@ -101,6 +111,10 @@ class Accounts:
         return reserved * (price.reserved_usd_per_gpu_hour or 0) + on_demand * price.usd_per_gpu_hour
 
 
+def rent(gpus: int, usd_per_hour: float) -> Rent:
+    return {"gpus": gpus, "usd_per_hour": usd_per_hour, "usd_per_month": usd_per_hour * HOURS_A_YEAR / 12}
+
+
 def provisioned_w(pools: Sequence[Pool], site: Site) -> float:
     """At the wall, with every GPU at its power limit."""
-    return sum(pool.replicas * pool.option.provisioned_w(site) for pool in pools)
+    return sum(pool.replicas * pool.option.provisioned_w(site) for pool in parts_of(pools))

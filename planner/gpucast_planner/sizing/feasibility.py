@@ -11,7 +11,7 @@ from gpucast_models.stats.arrays import Floats
 from gpucast_planner.simulation.capacity import alone_ms, meets_alone
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.simulation.served_model import Workload, read_workload
-from gpucast_planner.sizing.fleet_planner import FleetPlanner
+from gpucast_planner.sizing.pool_sizes import PoolSizes
 from gpucast_planner.spec.plan import Plan, Service
 from gpucast_planner.spec.slo import rounded_up
 
@@ -26,10 +26,11 @@ def reachable_workload(
     place: str = "",
     *,
     holds_out: bool = False,
+    splits: bool = False,
     usable: Callable[[Workload], Workload] = lambda workload: workload,
 ) -> Workload:
     """Read a workload, without headroom if only that makes its SLO reachable. Otherwise an InputError."""
-    workload = usable(read_workload(plan, service, place, holds_out=holds_out))
+    workload = usable(read_workload(plan, service, place, holds_out=holds_out, splits=splits))
     if _is_reachable(plan, workload):
         return workload
     central = workload.at_confidence(0.5)
@@ -43,14 +44,18 @@ def reachable_workload(
     return central
 
 
-def _is_reachable(plan: Plan, workload: Workload) -> bool:
+def _is_reachable(plan: Plan, workload: Workload, *, proven: bool = False) -> bool:
     """Whether one option holds the SLO in replay, or else a mix would if each request ran alone."""
     met, is_tried = np.zeros(len(workload.sample), dtype=bool), False
-    planner = FleetPlanner(plan, [workload])
+    sizes = PoolSizes(plan, workload, plan.levels)
     for option in workload.options:
         met |= (own := meets_alone(option, workload.sample, workload.slo))
         if own.mean() >= workload.slo.attainment:
-            if planner.can_hold(workload, option):
+            pool = sizes.whole(option)
+            if (
+                sizes.sizer.misses(replace(pool, replicas=sizes.most(pool)), proven=proven)
+                <= workload.slo.allowed_misses
+            ):
                 return True
             is_tried = True
     return not is_tried and bool(met.mean() >= workload.slo.attainment)
@@ -62,7 +67,9 @@ def _refusal(plan: Plan, workload: Workload) -> InputError:
     alone = {option: alone_ms(option, workload.sample, 1) for option in workload.options}
 
     def holds(option: Option, **changes: float) -> bool:
-        return _is_reachable(plan, replace(workload, slo=replace(slo, **changes), options=[option]))
+        return _is_reachable(
+            plan, replace(workload, slo=replace(slo, **changes), options=[option]), proven=True
+        )
 
     found = next(
         (
@@ -81,7 +88,7 @@ def _refusal(plan: Plan, workload: Workload) -> InputError:
         )
     option, figures = found
     sentences = [
-        f"The best {name} is {figure}, on {option.gpu.name} with tp {option.deployment.server.tp}; the SLO "
+        f"The best {name} is {figure}, on {option.gpu.name} with {option.deployment.server.split.words}; the SLO "
         f"asks {getattr(slo, name):g}."
         for name, figure in figures.items()
     ]

@@ -1,7 +1,7 @@
 """The cheapest mix of replicas, as an integer program for HiGHS."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -80,12 +80,33 @@ def solve_mix(demands: Sequence[MixDemand], supply: Supply, slices: int | None =
         program.require(watts <= supply.power_budget_w)
     if not program.minimise(program.total(costs)):
         return None
-    routing = [np.zeros((len(demand.choices), len(demand.choices[0].loads))) for demand in demands]
-    for shares, (variables, _) in zip(routing, routes, strict=True):
-        for place, variable in variables.items():
-            shares[place] = round(program.value(variable) / (slices or 1), 6)
+    routing = [
+        _shares(program, demand, own, slices) for demand, (own, _) in zip(demands, routes, strict=True)
+    ]
     counted = [np.array([[round(program.value(one)) for one in row] for row in rows]) for rows in replicas]
     return Mix(counted, routing, program.cost, program.gap)
+
+
+def evenly_routed(demand: MixDemand, replicas: NDArray[np.int64]) -> NDArray[np.float64] | None:
+    """The routing that leaves the fullest of these pools the least full. The solver's may leave one idle."""
+    program = IntegerProgram()
+    fullest = program.real()
+    choices = [
+        choice if count else replace(choice, loads=np.full_like(choice.loads, np.inf))
+        for choice, count in zip(demand.choices, replicas, strict=True)
+    ]
+    peak = replace(demand, choices=choices, levels=[max(demand.levels)])
+    routes, missed = _route(program, peak, [[int(count) * fullest] for count in replicas], None)
+    return _shares(program, demand, routes, None) if program.minimise(fullest + missed) else None
+
+
+def _shares(
+    program: IntegerProgram, demand: MixDemand, routes: Mapping[tuple[int, int], Any], slices: int | None
+) -> NDArray[np.float64]:
+    shares = np.zeros((len(demand.choices), len(demand.choices[0].loads)))
+    for place, variable in routes.items():
+        shares[place] = round(program.value(variable) / (slices or 1), 6)
+    return shares
 
 
 def _route(

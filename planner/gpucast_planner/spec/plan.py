@@ -233,6 +233,13 @@ class Plan:
             found[name] = item
         return found
 
+    def candidate(self, name: object, field: str) -> dict[Gpu, Price]:
+        """The one candidate of that name, with its price."""
+        (known,) = self.by_gpu({str(name): None}, field)
+        if not (found := {gpu: price for gpu, price in self.prices.items() if gpu.name == known}):
+            raise InputError(field, f"{field} {known} has no price. Add it to prices.", "no_price")
+        return found
+
     @cached_property
     def available(self) -> dict[str, int]:
         """The most GPUs to be had, by name."""
