@@ -25,7 +25,7 @@ def is_clustered(gpu: Gpu) -> bool:
 
 
 def layouts_for(model: Architecture, gpu: Gpu, settings: Settings) -> Iterator[ServedSplit]:
-    """Those that agree with the settings: from the fewest stages up, and then with data-parallel attention."""
+    """Those that agree with the settings: from the fewest stages up, and then those with dp."""
     given = cast(Mapping[str, int], settings)
     node, dp = linked_gpus(gpu, given.get("gpus_per_node")), given.get("dp", 1)
     widths = [given["tp"]] if "tp" in given else [ways for ways in _TENSOR_WAYS if ways <= node]

@@ -1,7 +1,7 @@
 """The kinds of replica that could serve a model: a GPU, a precision and a way to split the model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -27,6 +27,7 @@ from gpucast_planner.spec.slo import headroom
 MAX_OPTIONS = 2000
 # An engine with less cache than this is not worth a look.
 _LEAST_CACHE_TOKENS = 256
+_LEAST_DOUBT = 0.05
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -131,9 +132,15 @@ class Splitting(NamedTuple):
         ours, theirs = prefill.deployment, decode.deployment
         return (
             (self.across_types or prefill.gpu == decode.gpu)
+            and (self.is_required or decode.can_split)
             and prefill.family == decode.family
             and can_hand_over(ours.server.tp, theirs.server.tp)
         )
+
+
+def doubt_among(options: Iterable[Option]) -> float:
+    """The share by which a mix or a split must beat a plain pool: that of its steps which is headroom."""
+    return max(_LEAST_DOUBT, *(1 - 1 / option.headroom for option in options))
 
 
 def serving_of(plan: Plan, service: Service) -> Serving:

@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucast_data.fields import fields_of
 from gpucast_data.io.formatting import cell_text
 from gpucast_data.llm import Architecture
 from gpucast_data.readers.traces.requests import Requests
 from gpucast_data.schema.errors import InputError
+from gpucast_data.workloads.llm_inference import TrafficShape
 from gpucast_planner.simulation.replica_options import (
     Option,
     Splitting,
@@ -25,6 +27,7 @@ from gpucast_planner.spec.traffic import Buckets, TraceTraffic, Traffic
 from gpucast_planner.spec.traffic_section import read_traffic, recorded_trace, traffic_section
 
 _OTHER_SEEDS = (1, 2)
+_SHARING = ("system_prompt_tokens", "system_prompts", "turns", "samples")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,7 +37,7 @@ class Workload:
     held_out: Traffic | None
     slo: Slo
     options: list[Option]
-    splitting: Splitting = Splitting()
+    splitting: Splitting
 
     @cached_property
     def sample(self) -> Requests:
@@ -116,8 +119,8 @@ def _warn_of_unused(plan: Plan, service: Service, *, splits: bool) -> None:
         plan.warn("unused_field", "serving.prefill was not used: this kind of plan has no split pools.")
 
 
-def mean_lengths(plan: Plan, service: Service) -> tuple[int, int]:
-    """The mean input and output tokens of the requests that the model accepts."""
+def usual_load(plan: Plan, service: Service) -> dict[str, int]:
+    """A query's fields for the mean lengths of the requests that the model accepts, and what they share."""
     model = plan.architecture_of(service)
     given, slo = traffic_section(service, model.generates), declared(Slo, service.slo, "slo")
     if given.is_trace:
@@ -130,11 +133,17 @@ def mean_lengths(plan: Plan, service: Service) -> tuple[int, int]:
     inputs, outputs = requests.input_tokens, requests.output_tokens
     outputs = outputs if model.generates else np.ones_like(outputs)
     accepted = _accepted(plan, model, inputs + outputs, slo.allowed_misses)
-    if given.input_tokens and given.output_tokens and accepted.all():
-        return given.input_tokens, given.output_tokens
+    if given.is_trace and (share := requests.reusable_tokens().sum() / inputs.sum()):
+        text = f"A search takes none of a trace's prompts as cached, and up to {share:.0%} of these could be."
+        plan.warn("unused_column", f"{text} `gpucast plan fleet` replays them.")
+    shape = fields_of(TrafficShape)
+    shared = {name: value for name in _SHARING if (value := getattr(given, name)) != shape[name].default}
+    if given.input_tokens and given.output_tokens and (shared or accepted.all()):
+        return {"input_tokens": given.input_tokens, "output_tokens": given.output_tokens, **shared}
     mean_input = round(inputs.mean(where=accepted))
     # Both means may round up, past the model's length.
-    return mean_input, min(round(outputs.mean(where=accepted)), (model.max_positions or 2**62) - mean_input)
+    mean_output = min(round(outputs.mean(where=accepted)), (model.max_positions or 2**62) - mean_input)
+    return {"input_tokens": mean_input, "output_tokens": mean_output, **shared}
 
 
 def _accepted(

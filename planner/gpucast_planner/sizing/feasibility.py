@@ -88,8 +88,8 @@ def _refusal(plan: Plan, workload: Workload) -> InputError:
         )
     option, figures = found
     sentences = [
-        f"The best {name} is {figure}, on {option.gpu.name} with {option.deployment.server.split.words}; the SLO "
-        f"asks {getattr(slo, name):g}."
+        f"The best {name} is {figure}, on {option.gpu.name} with {option.deployment.server.split.words}; "
+        f"the SLO asks {getattr(slo, name):g}."
         for name, figure in figures.items()
     ]
     shares = {option: float(slo.met_by(*latencies).mean()) for option, latencies in alone.items()}

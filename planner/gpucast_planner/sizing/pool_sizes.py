@@ -11,7 +11,7 @@ from gpucast_data.workloads.prefill_pool import Phase
 from gpucast_models.stats.arrays import Floats
 from gpucast_planner.simulation.capacity import Capacity, alone_ms, capacity_of
 from gpucast_planner.simulation.pools import Pool, Sizer, fewest_replayable, parts_of, whole_pool
-from gpucast_planner.simulation.replica_options import Option
+from gpucast_planner.simulation.replica_options import Option, doubt_among
 from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.sizing.costs import Accounts, Fleet
 from gpucast_planner.spec.plan import Plan
@@ -20,7 +20,6 @@ from gpucast_planner.spec.serving import MAX_REPLICAS
 _MOST_GROWTH = 64
 # So many replicas that their rounding over the day does not show.
 _MANY = 10_000
-_LEAST_DOUBT = 0.05
 
 Candidate = Callable[[float, bool], list[Pool] | None]
 """Takes a ceiling, and whether to prove them. Gives pools that hold the SLO for less than that, if it can."""
@@ -76,7 +75,7 @@ class PoolSizes:
         return [sized] if sized else None
 
     def by_promise(self, options: Iterable[Option], phase: Phase = "both") -> list[Option]:
-        """The cheapest by the formulas first. A replica that alone costs more than that is not looked into."""
+        """The cheapest by the formulas first. One whose single replica costs more is not looked into."""
         costs, least = {}, math.inf
         for option in sorted(options, key=self.replica_cost):
             costs[option] = self.replica_cost(option)
@@ -127,5 +126,4 @@ class PoolSizes:
 
 
 def doubt_of(pools: Iterable[Pool]) -> float:
-    """The share by which a mix or a split must beat a plain pool: that of its steps which is headroom."""
-    return max(_LEAST_DOUBT, *(1 - 1 / part.option.headroom for part in parts_of(pools)))
+    return doubt_among(part.option for part in parts_of(pools))

@@ -24,16 +24,15 @@ def split_candidates(
     sizes: PoolSizes, splitting: Splitting, decodes: Iterable[Option], ceiling: float
 ) -> list[Candidate]:
     """The most promising first."""
-    decodes = [one for one in decodes if one.can_split or splitting.is_required]
-    types = {option.gpu for option in decodes}
-    prefills = [one for one in splitting.options if splitting.across_types or one.gpu in types]
-    types = types if splitting.across_types else {option.gpu for option in prefills}
-    decoding = _finalists(sizes, [one for one in decodes if one.gpu in types], "decode", ceiling)
+    decodes = [one for one in decodes if any(splitting.pairs(it, one) for it in splitting.options)]
     pairs = [
         (prefill, decode)
-        for decode in decoding
+        for decode in _finalists(sizes, decodes, "decode", ceiling)
         for prefill in _finalists(
-            sizes, [one for one in prefills if splitting.pairs(one, decode.option)], "prefill", ceiling
+            sizes,
+            [one for one in splitting.options if splitting.pairs(one, decode.option)],
+            "prefill",
+            ceiling,
         )
     ]
     return [partial(_sized, sizes, *pair) for pair in sorted(pairs, key=sizes.cost)]
