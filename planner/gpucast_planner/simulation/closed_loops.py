@@ -97,7 +97,7 @@ class ClosedLoop:
     def behind(
         self, prefill: "ClosedLoop", limit_ms: float, room: Room, replicas: tuple[int | None, int | None]
     ) -> Rows:
-        """As the decode pool. Unless ``replicas`` fix them, each row has the cheapest counts of both kinds."""
+        """As the decode pool, with the cheapest counts of both kinds unless ``replicas`` fix them."""
         option, reader, samples = self.option, prefill.option, self._asked.samples
         batches, *_, tpot_ms, decode_w = self._screened
         decoding_ms = max(self.usual.output_tokens - 1, 1) * tpot_ms

@@ -33,7 +33,11 @@ class Mixer:
 
     def unrounded_cost(self, options: Sequence[Option]) -> float:
         """By the formulas, if replicas came in fractions and each input class took its best option."""
-        costs = [self.sizes.replica_cost(option) * self._loads(option) for option in options]
+        sizes, allowed = self.sizes, self._workload.slo.allowed_misses
+        costs = [
+            np.where(self._by_input(sizes.misses(it)) > allowed, np.inf, sizes.replica_cost(it) * self._loads(it))
+            for it in options
+        ]
         return float(np.min(costs, axis=0).sum()) * max(self.sizes.levels)
 
     def correction(self, gpu: str) -> float:

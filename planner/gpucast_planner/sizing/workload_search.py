@@ -88,7 +88,8 @@ class WorkloadSearch:
             affordable = mixer.options(group, ceiling)
             if len(affordable) < 2 or len({option.gpu for option in affordable}) < len(group):
                 continue
-            if hope * mixer.unrounded_cost(affordable) < ceiling:
+            doubt = doubt_of(plain) if plain and plain[0].option.gpu.name in group else 0
+            if hope * mixer.unrounded_cost(affordable) < (1 - doubt) * ceiling:
                 found |= {tuple(pools): sizes.cost(pools) for pools in self._solved(group)}
         return (partial(mixer.sized, pools) for pools in sorted(found, key=found.__getitem__))
 
