@@ -39,12 +39,15 @@ def test_bursts_take_more_than_their_mean_rate(plan):
 
 def test_long_prompts_go_to_the_fast_gpu_and_the_rest_to_the_cheap_one(plan):
     random = np.random.default_rng(0)
-    long = random.random(2400) < 0.08
-    text = trace(random.exponential(1 / 25, 2400), np.where(long, 7000, 200), np.where(long, 50, 600))
+    long = random.random(4000) < 0.02
+    text = trace(random.exponential(1 / 60, 4000), np.where(long, 7000, 200), np.where(long, 50, 600))
     answer = plan(
-        "fleet", traffic={"trace_text": text}, slo={"ttft_ms": 580, "tpot_ms": 60, "attainment": 0.98}
+        "fleet",
+        traffic={"trace_text": text},
+        slo={"ttft_ms": 580, "tpot_ms": 60, "attainment": 0.995},
+        prices={"h100-sxm": 9, "l40s": 0.3},
     )
-    # The 2% that may miss are a quarter of the long prompts.
+    # The 0.5% that may miss are a quarter of the long prompts.
     on_fast = [
         row for row in answer["routing"] if (row["max_input_tokens"], row["gpu"]) == (8192, "h100-sxm")
     ]
@@ -54,7 +57,7 @@ def test_long_prompts_go_to_the_fast_gpu_and_the_rest_to_the_cheap_one(plan):
         1 - answer["usd_per_hour"] / answer["best_single_type"]["usd_per_hour"]
     )
     assert answer["saving"] > 0.1
-    assert answer["replay"]["slo_attainment"] >= 0.98
+    assert answer["replay"]["slo_attainment"] >= 0.995
 
 
 def test_limits_move_the_mix_and_are_named_when_nothing_is_within_them(plan, refusal):

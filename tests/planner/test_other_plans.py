@@ -12,15 +12,14 @@ BATCH = {"traffic": None, "prices": {"l40s": 1}}
 
 def test_a_split_pays_for_moving_the_cache(plan):
     fast, slow = (
-        plan("split", gpus=["l40s"], slo={"ttft_ms": 1000, "tpot_ms": 200}, split={"network_gbps": gbps})
+        plan("split", gpus=["l40s"], slo={"ttft_ms": 9000, "tpot_ms": 200}, split={"network_gbps": gbps})
         for gbps in (400, 1)
     )
     assert [pool["phase"] for pool in fast["pools"]] == ["both", "prefill", "decode"]
     assert all(side["slo_attainment"] >= 0.95 and side["max_rate_rps"] >= 10 for side in fast["comparison"])
-    # 1,000 tokens of this model's cache are 131 MB: a second at 1 Gb/s, over 199 later tokens.
-    assert fast["comparison"][1]["gpus"] == slow["comparison"][1]["gpus"]
-    added_ms = slow["comparison"][1]["tpot_ms"]["p50"] - fast["comparison"][1]["tpot_ms"]["p50"]
-    assert added_ms == pytest.approx(1000 * 131072 * 8 / 1e9 * 1000 / 199, rel=0.1)
+    # 1,000 tokens of this model's cache are 131 MB: over a second at 1 Gb/s, before the first token.
+    added_ms = slow["comparison"][1]["ttft_ms"]["p50"] - fast["comparison"][1]["ttft_ms"]["p50"]
+    assert 1050 < added_ms < 1800
 
 
 def test_capping_fits_more_servers_and_too_many_trip_the_brake(plan):

@@ -35,7 +35,9 @@ class Mixer:
         """By the formulas, if replicas came in fractions and each input class took its best option."""
         sizes, allowed = self.sizes, self._workload.slo.allowed_misses
         costs = [
-            np.where(self._by_input(sizes.misses(it)) > allowed, np.inf, sizes.replica_cost(it) * self._loads(it))
+            np.where(
+                self._by_input(sizes.misses(it)) > allowed, np.inf, sizes.replica_cost(it) * self._loads(it)
+            )
             for it in options
         ]
         return float(np.min(costs, axis=0).sum()) * max(self.sizes.levels)
