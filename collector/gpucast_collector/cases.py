@@ -11,6 +11,7 @@ from gpucast_collector.failures import Failure
 from gpucast_data.fields import Field
 from gpucast_data.io.cells import Cell
 from gpucast_data.kernels import KERNELS, Kernel
+from gpucast_data.kernels.attention import Attention
 from gpucast_data.queries.parsing import Ops, parse_as, parse_query
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.stores.measurements import Measurement, shape_columns
@@ -24,6 +25,8 @@ LAUNCH_OPTIONS = {
 }
 # A case is for whichever GPU runs it, but a query is checked with one.
 _ANY_GPU = "h100-sxm"
+# Fields that are newer than some stores' rows. At these values they leave a case's id as it was.
+_LATER_DEFAULTS = [("pattern", "dense")]
 _OPS = Ops({"mlir": Mlir})
 
 
@@ -78,10 +81,19 @@ class Case:
         """The kernel that the query describes. A graph has none."""
         return KERNELS[self.op](**{name: self.query.get(name) for name in shape_columns(self.op)})
 
+    @property
+    def is_masked(self) -> bool:
+        """Attention that needs a kernel compiled for its mask. One new token just reads less of the cache."""
+        if self.op == "mlir" or not isinstance(kernel := self.kernel, Attention):
+            return False
+        is_windowed = kernel.q_len > 1 and (kernel.window or kernel.kv_len) < kernel.kv_len
+        return kernel.pattern != "dense" or is_windowed
+
     @cached_property
     def id(self) -> str:
         """The same for the same case in every run, so that a sweep can resume."""
-        text = json.dumps([self.query, self.options, self.power], sort_keys=True)
+        query = dict(item for item in self.query.items() if item not in _LATER_DEFAULTS)
+        text = json.dumps([query, self.options, self.power], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def __str__(self) -> str:

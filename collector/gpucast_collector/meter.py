@@ -107,15 +107,17 @@ class Meter:
         with Window(self._sensors, power=False) as burst:
             readings = stable_timing(timer, self._settings)
         readings |= {"timing": timer.timing, "cache": timer.cache, "idle_power_w": self._idle_w}
-        windows, missing = [burst], {}
+        windows = [burst]
+        missing: dict[str, str] = {}
         if power and self._has_power:
             # The sensor lags by up to a second, and so does the power cap.
             warm_ms = loop_ms(timer, readings["runtime_ms"] * timer.calls, self._settings.power_warm_up_s)
-            with Window(self._sensors, power=True) as loop:
+            with Window(self._sensors, power=True, warm=True) as loop:
                 call_ms = loop_ms(timer, warm_ms * timer.calls, self._settings.power_window_s)
             windows.append(loop)
             readings |= {"loop_runtime_ms": call_ms, "utilization": loop.utilization.mean}
             watts, source = loop.mean_power()
+            missing |= loop.doubts()
             if watts and watts <= _MOST_OVER_LIMIT * (self._device.power_limit_w or watts):
                 readings |= {"power_w": watts, "power_source": source, "energy_j": watts * call_ms / 1e3}
             else:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 # The driver version that the library in tests/collector reports ends in this.
 STAND_IN_MARK = "stand-in"
 
+UNNAMED = "unnamed GPU"
+
 _NOT_FOUND = 6
 _CAUSES = {
     2: "not supported",  # "Invalid argument" is how a MIG slice declines what only a whole GPU has.
@@ -118,7 +120,11 @@ class Sensors:
         raise NoGpu(f"The NVIDIA driver knows no GPU with the UUID {uuid}.")
 
     def name(self) -> str:
-        return str(_required("nvmlDeviceGetName", self._handle))
+        try:
+            return str(_required("nvmlDeviceGetName", self._handle))
+        except UnicodeDecodeError:
+            self.missing["name"] = "the driver's answer is not text, a fault of release 555"
+            return UNNAMED
 
     def uuid(self) -> str:
         return str(_required("nvmlDeviceGetUUID", self._handle))

@@ -24,7 +24,12 @@ CLOCKS_SET, POWER_CAP = 0x2, 0x4
 # The power cap is not among these: it is how a GPU runs heavy work.
 THROTTLED = 0x8 | 0x20 | 0x40 | 0x80
 
-_GAUGE_PERIOD_S = 0.05
+# The sensors update about every 100 ms, and a counter that is polled much faster can lose energy.
+_PERIOD_S = 0.05
+# The counter stands if it is within this share of the samples' mean, or there are too few of them to tell.
+_AGREEING, _LEAST_SAMPLES = 0.15, 20
+# A reading that averages over a second needs this many, unless the work began before the window.
+_LEAST_LAGGING_SAMPLES = 300
 
 
 def reason_names(bits: int) -> list[str]:
@@ -35,27 +40,27 @@ class Gauge:
     """The mean and peak of one reading. Both are None until it has been read."""
 
     def __init__(self) -> None:
-        self._total, self._count = 0.0, 0
+        self._total, self.count = 0.0, 0
         self.peak: float | None = None
 
     def add(self, value: float | None) -> None:
         if value is not None:
-            self._total, self._count = self._total + value, self._count + 1
+            self._total, self.count = self._total + value, self.count + 1
             self.peak = max(value, self.peak or value)
 
     @property
     def mean(self) -> float | None:
-        return self._total / self._count if self._count else None
+        return self._total / self.count if self.count else None
 
 
 class Window:
     """Polls the sensors from a thread for the length of a ``with`` block, in constant memory.
 
-    Without ``sensors`` every reading stays None. ``period_s`` is how closely the energy counter is followed.
+    Without ``sensors`` every reading stays None. ``warm`` says that the same work ran just before.
     """
 
-    def __init__(self, sensors: Sensors | None, *, power: bool, period_s: float = 0.005) -> None:
-        self._sensors, self._power, self._period_s = sensors, power, period_s if power else _GAUGE_PERIOD_S
+    def __init__(self, sensors: Sensors | None, *, power: bool, warm: bool = False) -> None:
+        self._sensors, self._power, self._warm = sensors, power, warm
         self.clock_mhz, self.temperature_c, self.utilization = Gauge(), Gauge(), Gauge()
         self.memory_bytes, self.processes, self.sampled_w = Gauge(), Gauge(), Gauge()
         self.reasons: int | None = None
@@ -77,23 +82,35 @@ class Window:
             raise self.lost
 
     def mean_power(self) -> tuple[float | None, str | None]:
-        """Watts, and the sensor that gave them. The counter is read from one of its steps to another."""
-        if len(self._steps) == 2:
-            (start_s, start_j), (end_s, end_j) = self._steps
-            if end_j > start_j:
-                return (end_j - start_j) / (end_s - start_s), "energy_counter"
+        """Watts, and the sensor that gave them."""
+        if (counted_w := self._counted_w()) and not self.doubts():
+            return counted_w, "energy_counter"
         return (self.sampled_w.mean, self._sampled_from) if self.sampled_w.mean else (None, None)
 
+    def doubts(self) -> dict[str, str]:
+        """As ``Sensors.missing``. A counter can lose energy, and a Grace Hopper's includes the CPU's."""
+        counted_w, sampled_w = self._counted_w(), self.sampled_w.mean
+        least = _LEAST_SAMPLES if self._warm or self._sampled_from == "instant" else _LEAST_LAGGING_SAMPLES
+        if not (counted_w and sampled_w) or self.sampled_w.count < least:
+            return {}
+        if abs(counted_w / sampled_w - 1) <= _AGREEING:
+            return {}
+        return {"energy": f"its counter gave {counted_w:.0f} W, so the samples' {sampled_w:.0f} W was used"}
+
+    def _counted_w(self) -> float | None:
+        """From one step of the counter to another."""
+        if len(self._steps) < 2:
+            return None
+        (start_s, start_j), (end_s, end_j) = self._steps
+        return (end_j - start_j) / (end_s - start_s) if end_j > start_j else None
+
     def _poll(self) -> None:
-        gauges_due = 0.0
         try:
             while self._sensors:
                 if self._power:
                     self._follow_counter(self._sensors)
-                if time.monotonic() >= gauges_due:
-                    self._read_gauges(self._sensors)
-                    gauges_due = time.monotonic() + _GAUGE_PERIOD_S
-                if self._stop.wait(self._period_s):
+                self._read_gauges(self._sensors)
+                if self._stop.wait(_PERIOD_S):
                     return
         except GpuLost as error:
             self.lost = error

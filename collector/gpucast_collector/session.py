@@ -1,6 +1,7 @@
 """Measure a list of cases on this machine's GPUs."""
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -50,19 +51,31 @@ def queues(cases: Sequence[Case]) -> tuple[deque[Case], deque[Case]]:
 
 
 def collect(
-    cases: Sequence[Case], devices: Sequence[LocalGpu], settings: TimingSettings, recorder: OutcomeRecorder
+    cases: Sequence[Case],
+    devices: Sequence[LocalGpu],
+    settings: TimingSettings,
+    recorder: OutcomeRecorder,
+    limit_s: float | None = None,
 ) -> None:
-    """Run what ``recorder`` still lacks. Collectives come last, when they have the GPUs to themselves."""
+    """Run what ``recorder`` still lacks. Collectives come last, when they have the GPUs to themselves.
+
+    After ``limit_s`` it drops the cases in progress, and raises TimeoutError.
+    """
+    start = time.monotonic()
     alone, together = [], []
     for group in by_kind(devices):
         shared, collectives = queues(recorder.plan(cases, group[0]))
         alone += [(Supervisor([device], settings), shared) for device in group]
         together.append((Supervisor(group, settings), collectives))
     for lanes in (alone, together):
-        _run(lanes, recorder)
+        _run(lanes, recorder, limit_s and limit_s - (time.monotonic() - start))
 
 
-def _run(lanes: Sequence[tuple[Supervisor, deque[Case]]], recorder: OutcomeRecorder) -> None:
+def _run(
+    lanes: Sequence[tuple[Supervisor, deque[Case]]], recorder: OutcomeRecorder, limit_s: float | None
+) -> None:
+    if not any(queue for _, queue in lanes):
+        return
     stopping = threading.Event()
 
     def drain(supervisor: Supervisor, queue: deque[Case]) -> None:
@@ -78,7 +91,7 @@ def _run(lanes: Sequence[tuple[Supervisor, deque[Case]]], recorder: OutcomeRecor
 
     with ThreadPoolExecutor(len(lanes)) as threads:
         try:
-            for lane in as_completed([threads.submit(drain, *lane) for lane in lanes]):
+            for lane in as_completed([threads.submit(drain, *lane) for lane in lanes], limit_s):
                 lane.result()
         finally:
             stopping.set()

@@ -17,7 +17,7 @@ _TWIN_FLOPS = {"torch": 1e10, "triton": 3e8}
 # Guesses for --dry-run and the first moments of the progress bar.
 _USUAL_SHARE_OF_PEAK = 0.5
 _PREPARING_S = {"mlir": 10, "triton": 2, "attention": 0.5}
-_USUAL_PREPARING_S = 0.2
+_USUAL_PREPARING_S, _COMPILING_A_MASK_S = 0.2, 15
 _UNTIMED_CALLS = 5
 STARTING_S = 10
 
@@ -61,6 +61,7 @@ def expected_s(case: Case, spec: Gpu, settings: TimingSettings) -> float:
     """Roughly how long measuring the case takes."""
     call_s = max(_roofs_ms(case, spec)) / _USUAL_SHARE_OF_PEAK / 1e3
     preparing_s = _PREPARING_S.get(case.op) or _PREPARING_S.get(case.backend, _USUAL_PREPARING_S)
+    preparing_s += _COMPILING_A_MASK_S * case.is_masked
     timing_s = min(max(settings.min_timing_s, settings.min_samples * call_s), settings.max_timing_s)
     power_s = case.power * (settings.power_warm_up_s + settings.power_window_s)
     return preparing_s + settings.warm_up_s + _UNTIMED_CALLS * call_s + timing_s + power_s
@@ -68,6 +69,9 @@ def expected_s(case: Case, spec: Gpu, settings: TimingSettings) -> float:
 
 def _peak_tflops(case: Case, spec: Gpu) -> float | None:
     kinds = DTYPES[case.dtype].compute if case.kernel.uses_tensor_cores else ("fp32",)
+    # Fused attention multiplies fp32 on the tensor cores, as a few products in TF32.
+    if case.op in ("attention", "mla") and case.dtype == "fp32":
+        kinds = ("tf32", *kinds)
     return next((spec.peak_tflops[kind] for kind in kinds if kind in spec.peak_tflops), None)
 
 

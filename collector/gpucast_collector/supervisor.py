@@ -3,6 +3,7 @@
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
@@ -19,6 +20,8 @@ from gpucast_data.stores.measurements import Measurement
 
 # After these the worker can go on. After any other failure its CUDA context may be spoilt.
 _HARMLESS = ("unsupported", "out_of_memory", "wrong_output")
+# A failed capture costs a new worker, so after so many in a row a kind of kernel is no longer captured.
+_MOST_FAILED_CAPTURES = 5
 
 
 class Supervisor:
@@ -30,7 +33,7 @@ class Supervisor:
         self._engine: tuple[Engine, int] | None = None
         self._rendezvous: tempfile.TemporaryDirectory[str] | None = None
         self._broken: dict[tuple[Engine, int], str] = {}
-        self._uncapturable: set[tuple[object, ...]] = set()
+        self._failed_captures: Counter[tuple[object, ...]] = Counter()
         self._aborted = threading.Event()
         self.lost = False  # The GPU is gone, and every further case would fail.
 
@@ -64,18 +67,28 @@ class Supervisor:
         self._engine = self._rendezvous = None
 
     def _readings(self, case: Case) -> Measurement:
-        self._start(case.engine)
         family = case.op, case.backend, case.query.get("dtype")
-        message = {"case": asdict(case), "graph": family not in self._uncapturable}
+        if self._failed_captures[family] < _MOST_FAILED_CAPTURES:
+            try:
+                readings = self._measured(case, graph=True)
+            except CaseError as error:
+                if error.kind != "capture":
+                    raise
+                self._failed_captures[family] += 1
+            else:
+                self._failed_captures[family] = 0
+                return readings
+        return self._measured(case, graph=False)
+
+    def _measured(self, case: Case, graph: bool) -> Measurement:
+        self._start(case.engine)
+        message = {"case": asdict(case), "graph": graph}
         try:
             return self._ask([message] * case.gpus, self._settings.time_limit_s)
         except CaseError as error:
             # The other ranks of a collective may be waiting for the one that failed.
             if error.kind not in _HARMLESS or case.gpus > 1:
                 self.close()
-            if error.kind == "capture" and message["graph"]:
-                self._uncapturable.add(family)
-                return self._readings(case)
             raise
 
     def _start(self, engine: tuple[Engine, int]) -> None:

@@ -12,13 +12,12 @@ from typing import TypedDict
 
 from gpucast_collector import nvml
 from gpucast_collector.devices import chosen
-from gpucast_collector.nvml import GpuLost, Sensors
+from gpucast_collector.nvml import GpuLost, NoGpu, Sensors
 from gpucast_collector.sensor_window import Window, reason_names
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.workloads.job import WatchedRun
 
 VERSION = 1
-_PERIOD_S = 0.02
 NO_MIG = "The driver reads whole boards, so a job on a MIG slice cannot be profiled."
 
 
@@ -65,15 +64,27 @@ class JobRecord(TypedDict):
     gpus: list[WatchedGpu]
 
 
-def watched_gpus(indexes: Sequence[int] | None) -> dict[int, Sensors]:
-    """By nvidia-smi's numbers. By default all: which of them a job will use is not known before it runs."""
-    return {index: Sensors.at(index) for index in chosen(indexes, nvml.gpu_count(), "the driver")}
+def watched_gpus(indexes: Sequence[int] | None) -> tuple[dict[int, Sensors], list[str]]:
+    """By nvidia-smi's numbers, and why any were passed over.
+
+    By default all that can be read: which of them a job will use is not known before it runs.
+    """
+    gpus, faults = {}, {}
+    for index in chosen(indexes, nvml.gpu_count(), "the driver"):
+        try:
+            _before(index, sensors := Sensors.at(index))
+            gpus[index] = sensors
+        except (NoGpu, GpuLost) as error:
+            faults[index] = error
+    if faults and (indexes or not gpus):
+        raise next(iter(faults.values()))
+    return gpus, [f"GPU {index} is not watched. {error}" for index, error in faults.items()]
 
 
 def watch(command: Sequence[str], gpus: dict[int, Sensors]) -> JobRecord:
     """Run ``command`` to its end, on this process's own streams. Readings are of whole boards."""
     before = {index: _before(index, sensors) for index, sensors in gpus.items()}
-    windows = {index: Window(sensors, power=True, period_s=_PERIOD_S) for index, sensors in gpus.items()}
+    windows = {index: Window(sensors, power=True) for index, sensors in gpus.items()}
     started_at = datetime.now(UTC).isoformat(timespec="seconds")
     with contextlib.suppress(GpuLost), contextlib.ExitStack() as polling:
         for window in windows.values():
@@ -143,7 +154,7 @@ def _during(sensors: Sensors, window: Window, before: GpuBefore, runtime_s: floa
         "observed_clock_mhz": window.clock_mhz.mean,
         "temperature_c": window.temperature_c.peak,
         "clock_reasons": None if window.reasons is None else reason_names(window.reasons),
-        "missing": sensors.missing | ({"power": str(window.lost)} if window.lost else {}),
+        "missing": sensors.missing | window.doubts() | ({"power": str(window.lost)} if window.lost else {}),
     }
 
 
@@ -155,6 +166,7 @@ def watched_run(record: JobRecord) -> WatchedRun:
         "The job was not seen on any GPU.": not used,
         NO_MIG: any(gpu["mig"] for gpu in used),
         "It used GPUs of several kinds. Choose with --devices.": len({gpu["name"] for gpu in used}) > 1,
+        "The driver gave no name for the GPU.": any(gpu["name"] == nvml.UNNAMED for gpu in used),
         "The driver gave no reading of memory.": any(gpu["memory_bytes"] is None for gpu in used),
     }
     for sentence, holds in obstacles.items():

@@ -13,7 +13,7 @@ from gpucast_data.schema.errors import GpucastError
 
 CommandName = Literal[
     "predict", "compare", "rank", "slurm", "plan", "cluster", "gpus", "serve", "collect", "doctor",
-    "watch", "calibrate", "tune", "data", "train", "evaluate", "promote", "ui",
+    "watch", "audit", "calibrate", "tune", "data", "train", "evaluate", "promote", "ui",
 ]  # fmt: skip
 COMMANDS: tuple[CommandName, ...] = get_args(CommandName)
 
@@ -78,6 +78,8 @@ def _command(name: CommandName) -> typer.Typer | Callable[..., None]:
             from gpucast_collector.commands.doctor import doctor as command
         case "watch":
             from gpucast_collector.commands.watch import watch as command
+        case "audit":
+            from gpucast.cli.audit import audit as command
         case "calibrate":
             from gpucast.cli.calibrate import calibrate as command
         case "tune":

@@ -48,7 +48,7 @@ static void sense(double *joules, double *average_w) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     long long due = (now.tv_sec + now.tv_nsec / 1e9) / STEP_S;
     for (step = step ? step : due - STEPS_IN_AVERAGE; step < due; step++)
-        counter += STEP_S * (recent[step % STEPS_IN_AVERAGE] = watts);
+        counter += number("counter_share", 1) * STEP_S * (recent[step % STEPS_IN_AVERAGE] = watts);
     *joules = counter, *average_w = 0;
     for (int at = 0; at < STEPS_IN_AVERAGE; at++) *average_w += recent[at] / STEPS_IN_AVERAGE;
     pthread_mutex_unlock(&lock);
@@ -61,7 +61,12 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "
 int nvmlSystemGetCudaDriverVersion(int *out) { *out = 12080; return 0; }
 int nvmlDeviceGetCount_v2(unsigned *out) { *out = number("gpus", 1); return 0; }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *out) { MAY_FAIL("Handle"); *out = index + 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, size_t *out) {
+    MAY_FAIL("Handle");
+    if (index == number("faulty_gpu", -1)) return number("fault", 0);
+    *out = index + 1;
+    return 0;
+}
 int nvmlDeviceGetHandleByUUID(const char *uuid, size_t *out) {
     unsigned index;
     MAY_FAIL("Handle");
@@ -71,7 +76,7 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, size_t *out) {
 }
 int nvmlDeviceGetUUID(size_t gpu, char *out, unsigned size) { snprintf(out, size, "GPU-feed-%zu", gpu - 1); return 0; }
 int nvmlDeviceGetName(size_t gpu, char *out, unsigned size) {
-    if (!text("name", out, size)) snprintf(out, size, "NVIDIA H100 80GB HBM3");
+    if (!text("name", out, size)) snprintf(out, size, number("garbled", 0) ? "\xf8\x95\xa0" : "NVIDIA H100 80GB HBM3");
     return 0;
 }
 int nvmlDeviceGetMigMode(size_t gpu, unsigned *now, unsigned *next) { MAY_FAIL("MigMode"); *now = *next = number("mig", 0); return 0; }

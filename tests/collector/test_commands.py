@@ -140,6 +140,23 @@ def test_watch_records_a_job_and_passes_on_its_status(driver, run_cli):
     assert (record["simulated"], record["gpus"][0]["memory_bytes"]) == (True, 2000 * 2**20)
 
 
+@pytest.mark.parametrize("fault", [4, 15])
+def test_watch_passes_over_a_forbidden_or_lost_gpu_unless_it_was_named(driver, run_cli, fault):
+    driver.set(gpus=3, faulty_gpu=1, fault=fault)
+    status, _, err = run_cli("watch", "--out", "jobs.jsonl", "--", "true")
+    assert (status, "GPU 1 is not watched" in err) == (0, True)
+    assert [gpu["index"] for gpu in json.loads(Path("jobs.jsonl").read_text())["gpus"]] == [0, 2]
+    assert run_cli("watch", "--devices", "1", "--", "true")[0] == 1
+
+
+def test_a_name_that_is_not_text_stops_nothing(driver, run_cli, cuda_sees):
+    cuda_sees(H100 | {"uuid": "feed-0"})
+    driver.set(garbled=1)
+    assert run_cli("watch", "--", "true")[0] == 0
+    status, out, _ = run_cli("doctor")
+    assert (status, "not text" in out) == (0, True)
+
+
 def test_watch_reports_a_job_that_is_short_killed_or_absent(driver, run_cli):
     status, _, err = run_cli("watch", "--", "sh", "-c", "kill $$")
     assert status == 143
@@ -165,3 +182,4 @@ def test_the_collector_runs_from_a_bare_checkout_on_an_offline_node(driver, tmp_
     [case_id] = parquet_store.read(tmp_path / "gpucast/measurements", "softmax")["case_id"]
     assert case_id == Case.of({"op": "softmax", "rows": 4, "cols": 8}, power=False).id
     assert len(run("quick", "--from-model", "Qwen/Qwen3-32B", "--dry-run")["cases"]) > 100
+    assert len(run("collect", "audit", "--dry-run")["parts"]) == 5

@@ -46,6 +46,13 @@ def test_power_is_read_between_steps_of_the_counter(driver):
     assert (row["clock_reasons"], row["disturbance"], row["missing"]) == ("none", None, None)
 
 
+@pytest.mark.parametrize("share", [0.57, 1.4])
+def test_a_counter_that_disagrees_with_the_samples_gives_way_and_is_named(driver, share):
+    row = measured(driver, TimingSettings(power_warm_up_s=0.1), watts=300, counter_share=share)
+    assert (row["power_w"], row["power_source"]) == (300, "instant")
+    assert "its counter gave" in row["missing"]
+
+
 def test_without_a_counter_instant_power_is_used(driver, hasty):
     driver.set(TotalEnergyConsumption=3)
     row = measured(driver, hasty, watts=300)

@@ -24,10 +24,8 @@ MOE = {"op": "moe", "tokens": 16, "hidden": 64, "intermediate": 32, "experts": 8
 CONV = {"op": "conv", "batch": 2, "in_channels": 4, "out_channels": 8, "height": 9, "kernel_size": 3}
 ROWS = {"rows": 40, "cols": 100}
 RUNNABLE = [
-    *(
-        GEMM | {"dtype": dtype}
-        for dtype in ("fp32", "tf32", "bf16", "fp16", "fp8", "int8", "int8_wo", "int4")
-    ),
+    *(GEMM | {"dtype": dtype} for dtype in ("fp32", "tf32", "bf16", "fp16", "fp8", "int8", "int4")),
+    GEMM | {"dtype": "int8", "m": 1},
     GEMM | {"batch": 3},
     ATTENTION,
     ATTENTION | {"q_len": 1},
@@ -49,7 +47,8 @@ REFUSED = [
     GEMM | {"dtype": "fp8", "batch": 2},
     GEMM | {"dtype": "fp8_block"},
     ATTENTION | {"kv_dtype": "fp8"},
-    ATTENTION | {"window": 4},
+    GEMM | {"dtype": "int8_wo"},
+    ATTENTION | {"window": 4, "causal": False},
     MLA | {"projections": True},
     MOE | {"dtype": "fp8"},
     {"op": "elementwise", "elements": 8, "kind": "silu", "inputs": 2},
@@ -100,6 +99,34 @@ def test_every_runner_gives_a_checked_row_or_declines(driver, hasty, tmp_path):
     ]
     assert rows[["library_version", "spread", "samples", "measured_at"]].notna().all(axis=None)
     assert not measurements.disturbed(rows).any()
+
+
+@pytest.mark.slow
+def test_each_mask_gives_a_checked_row(hasty):
+    masks = [
+        {"window": 4, "q_len": 8},
+        {"pattern": "strided", "stride": 4},
+        {"pattern": "neighbourhood", "window": 3, "grid_width": 4, "causal": False},
+        {"pattern": "block_sparse", "density": 0.5, "block": 4},
+    ]
+    results = measure(cases_of(ATTENTION | mask for mask in masks), local_devices(simulate=True), None, hasty)
+    assert failures(results) == {}
+    assert [row["kernel_name"] for row in results.rows] == ["flex_attention"] * len(masks)
+
+
+def test_block_scales_are_padded_and_few_int8_rows_too_as_cuda_needs(monkeypatch):
+    import torch
+
+    from gpucast_collector.runners import prepare
+
+    seen = {}
+    monkeypatch.setattr(torch, "_scaled_mm", lambda _, __, left, right, **___: seen.update(scales=right))
+    monkeypatch.setattr(torch, "_int_mm", lambda left, _: seen.setdefault("rows", left))
+    for query in (GEMM | {"dtype": "fp8_block", "n": 256, "k": 640}, GEMM | {"dtype": "int8", "m": 16}):
+        kernel = prepare(Case.of(query), torch.device("cpu"))
+        kernel.call(*kernel.inputs)
+    assert (seen["scales"].shape, seen["scales"].stride()) == ((5, 2), (1, 8))
+    assert len(seen["rows"]) > 16
 
 
 def test_stablehlo_runs_through_pjrt_and_is_stored_with_its_text(hasty, tmp_path):

@@ -70,6 +70,29 @@ def test_each_fault_is_a_failure_and_the_next_case_runs(driver, hasty, marker):
         assert supervisor.lost
 
 
+def test_fp32_attention_may_run_at_the_rate_of_tf32():
+    [device] = local_devices(simulate=True, gpu="a100-sxm-80gb")
+    sizes = {"batch": 8, "q_len": 4096, "kv_len": 4096, "heads": 16, "head_dim": 64, "causal": False}
+    case = Case.of({"op": "attention", "dtype": "fp32", **sizes})
+    spec_checks.check_after(case, device, 12)  # 46 TFLOP/s, where the CUDA cores reach 19.5.
+    with pytest.raises(CaseError, match="beats the peak rate"):
+        spec_checks.check_after(case, device, 2)
+
+
+def test_a_failed_capture_changes_how_that_case_alone_is_timed(hasty, monkeypatch):
+    def answer(self, messages, limit_s):
+        [message] = messages
+        if message["graph"] and message["case"]["query"]["rows"] == UNCAPTURABLE:
+            raise CaseError("capture", "operation not permitted when stream is capturing")
+        return {"runtime_ms": 1, "timing": "graph" if message["graph"] else "events"}
+
+    monkeypatch.setattr(Supervisor, "_start", lambda *_: None)
+    monkeypatch.setattr(Supervisor, "_ask", answer)
+    supervisor = Supervisor(local_devices(simulate=True), hasty)
+    timings = [supervisor.measure(softmax(rows)).row["timing"] for rows in (UNCAPTURABLE, SOUND)]
+    assert timings == ["events", "graph"]
+
+
 def test_a_result_above_the_peak_rate_is_refused():
     [device] = local_devices(simulate=True, gpu={"like": "t4", "peak_tflops": {"fp32": 0.1}})
     case = Case.of({"op": "gemm", "dtype": "fp32"} | dict.fromkeys("mnk", 1000))

@@ -43,6 +43,8 @@ def test_a_case_keeps_its_id_so_that_stored_sweeps_resume():
         == Case.of(GEMM | {"batch": 1, "gpu": "t4", "backend": "pytorch"}).id
         == "c1a961d48d85ac55"
     )
+    attention = {"op": "attention", "batch": 1, "q_len": 8, "kv_len": 8, "heads": 2, "head_dim": 64}
+    assert Case.of(attention).id == "e8352b9af8c9492f"
     assert Case.of(GEMM, power=False).id != Case.of(GEMM).id
 
 

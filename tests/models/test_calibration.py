@@ -290,3 +290,15 @@ def test_one_shape_never_gives_an_interval_of_under_three_percent(calibrated, re
     query = {"op": "collective", "gpu": "l4", "kind": "all_reduce", "bytes": 2**28, "gpus": 4}
     runtime = calibrated(timed([query] * repeats)).predict(query)["runtime_ms"]
     assert 1.03 < runtime["high"] / runtime["value"] < 1.2
+
+
+@pytest.mark.parametrize("dtype", ["int8_wo", "int8"])
+def test_pytorchs_plain_quantised_kernels_do_not_calibrate_an_engines(dtype, tmp_path):
+    table = tmp_path / "rows.csv"
+    pd.DataFrame(timed(shapes(10, dtype=dtype), 30, backend="torch")).to_csv(table, index=False)
+    calibrated = Predictor(calibrate(BASE, read_measured([table], {}, MEASURED_OPS))[0])
+    assert ratios(calibrated, [GEMM | {"dtype": dtype, "backend": "torch"}]) > 5
+    assert ratios(calibrated, [GEMM | {"dtype": dtype, "backend": "vllm"}]) == pytest.approx(1)
+    serving = {"op": "llm_inference", "model": "llama-3.1-8b", "gpu": "a10", "dtype": dtype}
+    serving |= {"input_tokens": 512, "output_tokens": 128, "concurrency": 4}
+    assert ratios(calibrated, [serving], "tpot_ms") == pytest.approx(1, rel=0.01)

@@ -27,7 +27,7 @@ class WorkerSetup:
 
 class Bench(Protocol):
     def measure(self, case: Case, meter: Meter, graph: bool) -> Measurement:
-        """The case's columns. ``graph`` is false once capturing such a case has failed."""
+        """The case's columns. ``graph`` is false once capturing it has failed."""
 
 
 def output_error(got: NDArray[np.float64], expected: NDArray[np.float64], tolerance: float) -> float:

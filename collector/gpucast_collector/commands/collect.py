@@ -39,7 +39,13 @@ def run(
     sweeps: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SWEEP]...", help="quick, full, or a YAML, JSON or .mlir file.  [default: quick]"
+            metavar="[SWEEP]...", help="quick, full, audit, or a YAML, JSON or .mlir file.  [default: quick]"
+        ),
+    ] = None,
+    parts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--part", metavar="NAME", help="With audit: power, graphs, attention, operators or tiles."
         ),
     ] = None,
     model: Annotated[
@@ -89,6 +95,7 @@ def run(
     \b
     Example:
       gpucast collect quick
+      gpucast collect audit --part power
       gpucast collect --from-model Qwen/Qwen3-32B --dry-run --gpu h100
     """
     from gpucast_collector.cases import TimingSettings
@@ -101,7 +108,7 @@ def run(
         raise InputError("devices", "Leave out --devices: --ray takes every free GPU of the cluster.")
     folder = folder or home.store_folder()
     sweep = sweeping.SweepRun(
-        cases=sweeping.chosen_cases(sweeps or [], model, tp or 1, dtype, power),
+        parts=sweeping.chosen_parts(sweeps or [], parts or [], model, tp or 1, dtype, power),
         indexes=device_indexes("0" if devices is None else devices),
         gpu=gpu_value(gpu),
         simulate=simulate,

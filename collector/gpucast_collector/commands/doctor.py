@@ -81,7 +81,9 @@ def _gpu(subject: str, sensors: Sensors) -> Iterator[Finding]:
     try:
         yield Finding(subject, "ok", f"{name}, known as {resolve_gpu(name)[0].name} ({sensors.uuid()})")
     except InputError:
-        yield Finding(subject, "warning", f"The catalogue lacks {name}. Give `collect` its sheet with --gpu.")
+        if name != nvml.UNNAMED:  # `collect` takes the name from CUDA.
+            lacked = f"The catalogue lacks {name}. Give `collect` its sheet with --gpu."
+            yield Finding(subject, "warning", lacked)
     if sensors.is_mig():
         yield Finding(subject, "warning", "MIG is on. A slice's time and memory are recorded, and no power.")
     memory, others, reasons = sensors.used_memory_bytes(), sensors.process_ids(), sensors.clock_reasons()

@@ -43,7 +43,9 @@ def watch(
     """
     from gpucast_collector import watching
 
-    gpus = watching.watched_gpus(device_indexes(devices))
+    gpus, passed_over = watching.watched_gpus(device_indexes(devices))
+    for warning in passed_over:
+        say(f"Warning: {warning}")
     # Better to fail now than after the job.
     if save_profile:
         if all(sensors.is_mig() for sensors in gpus.values()):

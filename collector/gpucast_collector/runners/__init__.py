@@ -33,7 +33,7 @@ def prepare(case: Case, device: torch.device) -> ReadyKernel:
         case Gemm():
             return gemm.prepare(kernel, case.dtype, device)
         case Attention():
-            return attention.prepare(kernel, case.dtype, device)
+            return attention.prepare(kernel, case.dtype, device, case.is_masked)
         case Mla():
             return attention.prepare_latent(kernel, case.dtype, device)
         case Moe():

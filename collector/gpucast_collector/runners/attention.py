@@ -13,14 +13,16 @@ from gpucast_data.kernels.attention import Attention
 from gpucast_data.kernels.mla import Mla
 
 
-def prepare(kernel: Attention, dtype_name: str, device: torch.device) -> ReadyKernel:
+def prepare(kernel: Attention, dtype_name: str, device: torch.device, masked: bool) -> ReadyKernel:
     batch, q_len, kv_len, width = kernel.batch, kernel.q_len, kernel.kv_len, kernel.head_dim
     dtype = float_type(dtype_name, "attention")
     if FLOATS.get(kernel.kv_dtype) != dtype:
         raise Unsupported("PyTorch's attention needs the KV cache in the format of the queries.")
     span = min(kernel.window or kv_len, kv_len)
-    if span < kv_len and q_len > 1:
-        raise Unsupported("PyTorch's attention has no sliding window for more than one new token.")
+    if masked:
+        from gpucast_collector.runners import masked_attention  # Slow to import.
+
+        return masked_attention.prepare(kernel, dtype, device)
     queries = torch.randn(batch, kernel.heads, q_len, width, dtype=dtype, device=device)
     keys = torch.randn(batch, kernel.kv_heads, span, width, dtype=dtype, device=device)
     return _fused(queries, keys, torch.randn_like(keys), causal=kernel.causal)

@@ -37,6 +37,12 @@ def float_type(dtype: str, kernel: str) -> torch.dtype:
     return FLOATS[dtype]
 
 
+def require_release(least: tuple[int, int], kernel: str) -> None:
+    """For the few calls that are newer than the oldest PyTorch that the collector runs on."""
+    if torch.__version__ < least:  # type: ignore[operator]
+        raise Unsupported(f"{kernel} needs PyTorch {least[0]}.{least[1]}, and this is {torch.__version__}.")
+
+
 def picks(size: int, most: int, device: torch.device) -> torch.Tensor:
     """A few places along an axis, with both of its ends, at which an output is checked."""
     count = min(size, most)

@@ -10,18 +10,31 @@ from math import ceil
 import torch
 
 from gpucast_collector.failures import Unsupported
-from gpucast_collector.runners.base import Compare, ReadyKernel, float_type, picks, sampled_products
+from gpucast_collector.runners.base import (
+    Compare,
+    ReadyKernel,
+    float_type,
+    picks,
+    require_release,
+    sampled_products,
+)
 from gpucast_data.kernels.gemm import Gemm
 
 _FP8 = torch.float8_e4m3fn
 _BLOCK = 128
 _MX_BLOCK = 32
+# PyTorch refuses so few rows on a GPU, so they are padded, as a tile would pad them anyway.
+_INT8_TOO_FEW_ROWS = 16
 _INT4_MIDDLE = 8
 _INT4_K_TILES = 8
 
 
 def prepare(kernel: Gemm, dtype_name: str, device: torch.device) -> ReadyKernel:
     batch, m, n, k = kernel.batch, kernel.m, kernel.n, kernel.k
+    if dtype_name == "int8_wo":
+        raise Unsupported("PyTorch's int8_wo GEMM is a plain loop, whose time says nothing of an engine's.")
+    if dtype_name == "fp8_block":
+        require_release((2, 9), "A GEMM in fp8_block")
     if dtype_name in _QUANTISED:
         if batch > 1:
             raise Unsupported(f"PyTorch has no batched GEMM in {dtype_name}.")
@@ -53,7 +66,8 @@ def _scales(dtype: str, m: int, n: int, k: int, device: torch.device) -> tuple[t
     ones = partial(torch.ones, device=device)
     if dtype == "fp8_block":
         depth = ceil(k / _BLOCK)
-        return ones(depth, m).T, ones(ceil(n / _BLOCK), depth).T
+        # cuBLAS reads the weights' scales in rows that are padded to a multiple of four.
+        return ones(depth, m).T, ones(ceil(n / _BLOCK), ceil(depth / 4) * 4)[:, :depth].T
     if dtype == "mxfp8":
         depth = ceil(k / _MX_BLOCK / 4) * 4
         left, right = (ones(ceil(side / _BLOCK) * _BLOCK * depth).to(torch.float8_e8m0fnu) for side in (m, n))
@@ -73,25 +87,13 @@ def _fp8(dtype: str, m: int, n: int, k: int, device: torch.device) -> ReadyKerne
 
 
 def _int8(m: int, n: int, k: int, device: torch.device) -> ReadyKernel:
-    activations, weights = (_normal(side, k, device).mul_(32).clamp_(-127, 127) for side in (m, n))
+    rows = m if m > _INT8_TOO_FEW_ROWS else 2 * _INT8_TOO_FEW_ROWS
+    activations, weights = (_normal(side, k, device).mul_(32).clamp_(-127, 127) for side in (rows, n))
     return ReadyKernel(
         inputs=(activations, weights.to(torch.int8)),
-        call=lambda x, w: torch._int_mm(x.to(torch.int8), w.T).to(torch.bfloat16),
-        compare=_against(activations, weights, torch.int8),
+        call=lambda x, w: torch._int_mm(x.to(torch.int8), w.T)[:m].to(torch.bfloat16),
+        compare=_against(activations[:m], weights, torch.int8),
         kernel_name="cast+_int_mm+cast",
-    )
-
-
-def _int8_weights(m: int, n: int, k: int, device: torch.device) -> ReadyKernel:
-    if k % _MX_BLOCK:
-        raise Unsupported(f"PyTorch's int8_wo GEMM needs k to be a multiple of {_MX_BLOCK}.")
-    activations = _normal(m, k, device)
-    weights = torch.randint(-127, 128, (n, k), dtype=torch.int8, device=device)
-    return ReadyKernel(
-        inputs=(activations, weights, torch.ones(n, dtype=torch.bfloat16, device=device)),
-        call=torch._weight_int8pack_mm,
-        compare=_against(activations, weights, torch.bfloat16),
-        kernel_name="_weight_int8pack_mm",
     )
 
 
@@ -119,6 +121,5 @@ def _int4_weights(m: int, n: int, k: int, device: torch.device) -> ReadyKernel:
 _QUANTISED: dict[str, Callable[[int, int, int, torch.device], ReadyKernel]] = {
     **{dtype: partial(_fp8, dtype) for dtype in ("fp8", "fp8_block", "mxfp8")},
     "int8": _int8,
-    "int8_wo": _int8_weights,
     "int4": _int4_weights,
 }

@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import silu
 
 from gpucast_collector.failures import Unsupported
-from gpucast_collector.runners.base import ReadyKernel, picks
+from gpucast_collector.runners.base import ReadyKernel, picks, require_release
 from gpucast_data.kernels.moe import Moe
 
 _GRID = 1000
@@ -27,6 +27,7 @@ def prepare(kernel: Moe, dtype_name: str, device: torch.device) -> ReadyKernel:
     tokens, hidden, top_k, gated = kernel.tokens, kernel.hidden, kernel.top_k, kernel.gated
     if dtype_name != "bf16":
         raise Unsupported(f"PyTorch has no grouped GEMM in {dtype_name}.")
+    require_release((2, 8), "A grouped GEMM")
     local, width = math.ceil(kernel.experts / kernel.ep), math.ceil(kernel.intermediate / kernel.tp)
     chosen = routing(tokens, kernel.experts, top_k, kernel.skew).flatten()
     here = (chosen // local == (chosen // local).bincount().argmax()).nonzero()[:, 0]

@@ -34,7 +34,7 @@ def prepare(
         raise Unsupported(f"This tile needs {blocks:,} blocks, more than one launch can have.")
     settings = constants(tile, dtype_name) | {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
     # The interpreter would multiply bf16's bit patterns as integers.
-    interpreted_bf16 = dtype_name == "bf16" and triton.knobs.runtime.interpret
+    interpreted_bf16 = dtype_name == "bf16" and device.type == "cpu"
     dtype = torch.float32 if interpreted_bf16 else FLOATS[dtype_name]
 
     def call(activations: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucast_collector.cases import LAUNCH_OPTIONS, Case
 from gpucast_data.fields import Field, refuse_unknown, suggestion
@@ -21,6 +21,7 @@ from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.versions import check_version
 
 BUILT_IN = ("quick", "full")
+AUDIT = "audit"
 VERSION = 1
 MAX_CASES = 100_000
 _MAX_COMBINATIONS = 10**12
@@ -36,16 +37,23 @@ _DECODES = [Sequences(batch, 1, context) for batch in (1, 8, 32, 128) for contex
 _WITH_POWER = ("gemm", "attention", "mla", "moe")
 
 
+class SweepPart(NamedTuple):
+    """Cases that are measured before the next part's, for at most ``limit_s`` in one run."""
+
+    cases: list[Case]
+    name: str | None = None
+    limit_s: float | None = None
+
+
 def load_sweep(name: str) -> list[Case]:
     """The cases of a built-in sweep or a file."""
     if name.lower() in BUILT_IN:
         return _cases(Path(__file__).with_name(f"{name.lower()}.json"))
     path = Path(name)
     if name != "-" and not path.exists():
-        hint = suggestion(name, BUILT_IN)
-        raise InputError(
-            "sweep", f"{shown(name)} is neither a file nor {' or '.join(BUILT_IN)}.{hint}", "unreadable_file"
-        )
+        hint = suggestion(name, (*BUILT_IN, AUDIT))
+        message = f"{shown(name)} is neither a file nor {', '.join(BUILT_IN)} or {AUDIT}.{hint}"
+        raise InputError("sweep", message, "unreadable_file")
     if path.suffix.lower() == ".mlir":
         return [Case.of({"op": "mlir", "text": read_text(path)})]
     try:

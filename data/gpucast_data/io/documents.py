@@ -7,7 +7,7 @@ from typing import Any
 
 from gpucast_data.io.extras import require
 from gpucast_data.io.json_text import MAX_NESTING, is_too_large, parse_json
-from gpucast_data.io.text_files import read_text
+from gpucast_data.io.text_files import plain_name, read_text
 from gpucast_data.schema.errors import InputError, shown
 
 MAX_YAML_CHARS = 2**20
@@ -22,7 +22,7 @@ _NUMBERS = {
 def read_document(path: str | Path, field: str) -> Any:
     """A file's plain data. JSON needs no PyYAML, which an offline node may lack."""
     text = read_text(path)
-    if Path(path).suffix.lower() == ".json":
+    if plain_name(Path(path)).suffix.lower() == ".json":
         return parse_json(text, field)
     require("yaml", "collect", f"Reading {Path(path).name}, which is not a .json file,")
     return _parse_yaml(text, field)

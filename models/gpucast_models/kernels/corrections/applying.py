@@ -56,7 +56,10 @@ def applied(
     if asked in own:
         backend = str(asked)
     elif asked != backend:
-        backend = calibration.usual_backend(key, subject, backend)
+        usual = calibration.usual_backend(key, subject, backend)
+        # A query for an engine is not answered by a stand-in for that engine's kernel.
+        if not (asked and usual in own and _is_stand_in(own[usual])):
+            backend = usual
     if backend in own:
         return evidence_for(backend), _own(own[backend], asked)
     return evidence, _borrowed(calibration, fits, gpu, subject, evidence)
@@ -127,8 +130,15 @@ def _carries_over(fit: KernelFit, relation: str, backend: str, evidence: Evidenc
     """What carries over is the error of transfer from other GPUs, which a measured kernel does not have."""
     if relation == BACKEND and _is_cublas(fit.subject):
         return True
+    if _is_stand_in(fit) and backend != fit.backend:
+        return False
     same_code = fit.known_backend or fit.backend == backend or _is_cublas(fit.subject)
     return same_code and not (fit.own or evidence.own)
+
+
+def _is_stand_in(fit: KernelFit) -> bool:
+    """PyTorch's quantised GEMMs, experts and MLA are plain code, where every engine has its own kernels."""
+    return fit.backend == "torch" and fit.subject.op in ("gemm", "moe", "mla") and not _is_cublas(fit.subject)
 
 
 def _is_cublas(subject: CalibratedKernel) -> bool:
