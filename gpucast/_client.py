@@ -105,10 +105,11 @@ class Client:
         *,
         objective: str = "runtime",
         prices: Mapping[str, Any] | str | None = None,
+        slo: Mapping[str, float] | None = None,
     ) -> Ranking:
         """As :func:`gpucast.rank`."""
         body = {"workload": workload, "candidates": candidates, "objective": objective, "prices": prices}
-        return cast("Ranking", self._call("/v1/rank", body))
+        return cast("Ranking", self._call("/v1/rank", body | ({"slo": slo} if slo else {})))
 
     @overload
     def plan(self, kind: Literal["search"], plan: Mapping[str, Any]) -> plans.SearchPlan: ...

@@ -18,9 +18,12 @@ def rank(
     *,
     objective: str = "runtime",
     prices: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    slo: Mapping[str, float] | None = None,
     model: Model | None = None,
 ) -> Ranking:
     """Rank GPUs or nodes for a workload, as ``POST /v1/rank`` does.
+
+    An LLM with no ``tp`` gets, on each GPU, the ``setup`` that carries its whole load for the least cost.
 
     Parameters
     ----------
@@ -33,6 +36,8 @@ def rank(
         ``runtime``, ``energy`` or ``cost``.
     prices
         Dollars for a GPU-hour, by GPU, or a price file. They replace the model's table.
+    slo
+        What a setup must meet: ``ttft_ms`` and ``tpot_ms`` for serving, or ``deadline_days`` for training.
     model
         From :func:`load_model`. By default the shipped one.
 
@@ -46,11 +51,10 @@ def rank(
         For a bad workload or candidate. A GPU that is unknown or too small is dropped instead.
     """
     from gpucast_data.io.documents import read_document
-    from gpucast_planner.ranking import rank as ranking
-    from gpucast_planner.ranking.candidates import read_request
+    from gpucast_planner.ranking.rank import rank_here
 
     if isinstance(workload, str | os.PathLike):
         workload = read_document(os.fspath(workload), "workload")
     predictor = (model or _shipped())._predictor
     document = {"workload": workload, "candidates": candidates, "objective": objective, "prices": prices}
-    return ranking.rank(read_request(document, predictor.prices, local=True), predictor.predict_many)
+    return rank_here(document | {"slo": slo}, predictor)

@@ -1,6 +1,7 @@
 """``gpucast compare``: variants of an MLIR program, or LLMs, GPUs and precisions, side by side."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from inspect import Signature, signature
 from itertools import product
@@ -13,9 +14,10 @@ from gpucast.cli.options import JsonOption, ModelOption, PricesOption, local_pre
 from gpucast.cli.output import print_json, print_rows, print_table, print_warning
 from gpucast.cli.predict_mlir import MLIR_SUBJECT
 from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, field_option, field_value, parameter
+from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cells
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.flattening import Row
-from gpucast_data.io.formatting import cell_text
+from gpucast_data.io.formatting import cell_text, first_few
 from gpucast_data.io.outputs import write_output
 from gpucast_data.schema.answers import PriceUsed, failed
 from gpucast_data.schema.errors import InputError, shown
@@ -23,7 +25,7 @@ from gpucast_models.workloads.registry import OPS
 from gpucast_planner.answers.rankings import ComparedVariant
 
 MAX_COMBINATIONS = 256
-_SUBJECTS = {"mlir": MLIR_SUBJECT, "llm_inference": LLM_SUBJECT}
+_SUBJECTS = {"mlir": MLIR_SUBJECT, "llm_training": LLM_SUBJECT, "llm_inference": LLM_SUBJECT}
 _FIELDS = {
     name: field
     for op, subject in _SUBJECTS.items()
@@ -31,10 +33,26 @@ _FIELDS = {
     if name not in subject.fields
 }
 _REPEATABLE = ("dtype", "kv_dtype", "backend", "tp", "concurrency", "power_limit_w")
-# For each op, what it can be ranked by. The first is the default.
+# For each op, what it can be ranked by. The first is the default, unless there is a load.
 _SHOWN = {
     "mlir": ("runtime", "energy", "memory"),
     "llm_inference": ("throughput", "ttft", "tpot", "energy_per_token", "cost"),
+    "llm_training": ("cost", "runtime", "energy", "memory"),
+}
+# With one of these, the question is what a load costs.
+_LOADS = ("concurrency", "rate_rps", "seq_len")
+_OF_SERVING = ("output_tokens_per_s", "ttft_ms", "tpot_ms")
+# Among more rows than this, only the first has its own warnings shown.
+_FEW_ROWS = 4
+_LABELS = {
+    "output_tokens_per_s": "tokens a second",
+    "ttft_ms": "TTFT ms",
+    "tpot_ms": "TPOT ms",
+    "joules_per_token": "joules a token",
+    "usd_per_million_tokens": "$ a million, all in",
+    "runtime_ms": "runtime ms",
+    "energy_j": "joules",
+    "memory_bytes": "memory bytes",
 }
 _MLIR_SUFFIXES = (".mlir", ".mlirbc", ".bc", ".stablehlo", ".mhlo", ".hlo", ".tosa", ".ttir", ".txt")
 _IMAGE_FORMATS = ("png", "svg", "pdf")
@@ -45,9 +63,15 @@ def compare(
     subjects: Annotated[
         list[str], typer.Argument(metavar="FILE.mlir...|MODEL...", help="MLIR files, or LLMs.")
     ],
-    gpus: Annotated[
-        list[str] | None, typer.Option("--gpu", metavar="NAME|FILE", help="A GPU.  [required]")
+    named_gpus: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--gpu", metavar="NAME|FILE", help="A GPU. With a load, by default each that has a price."
+        ),
     ] = None,
+    ttft_ms: TtftOption = None,
+    tpot_ms: TpotOption = None,
+    deadline_days: DeadlineOption = None,
     by: Annotated[str | None, typer.Option(metavar="MEASURE", help=_BY_HELP)] = None,
     image: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png, .svg or .pdf.")
@@ -57,50 +81,66 @@ def compare(
     bundle: ModelOption = None,
     **given: Any,
 ) -> None:
-    """Rank variants of an MLIR program, or LLMs, GPUs and precisions on one engine.
+    """Find which GPU, how many and at what cost for an LLM, or rank variants of an MLIR program.
 
-    Every combination is predicted. --gpu, --dtype, --kv-dtype, --backend, --tp, --concurrency and
-    --power-limit-w can be repeated.
+    Without --tp, each GPU gets the setup that carries the whole load for the least cost. The load is
+    --concurrency or --rate-rps for serving, and --seq-len for training. --gpu, --dtype, --kv-dtype,
+    --backend, --tp, --concurrency and --power-limit-w can be repeated, and every combination is predicted.
 
     \b
     Examples:
+      gpucast compare meta-llama/Llama-3.1-70B --concurrency 32 --tpot-ms 50
+      gpucast compare Qwen/Qwen3-8B --seq-len 4096 --train-tokens 1e10 --deadline-days 7
+      gpucast compare Qwen/Qwen3-32B --gpu h100-sxm --gpu l40s --dtype bf16 --dtype fp8 --plot gpus.png
       gpucast compare tiled.mlir naive.mlir --gpu h100-sxm
-      gpucast compare Qwen/Qwen3-32B --gpu h100-sxm --gpu h200-sxm --dtype bf16 --dtype fp8 \\
-        --input-tokens 1000 --output-tokens 200 --concurrency 32 --plot gpus.png
     """
     from gpucast_planner.ranking.candidates import Candidate
     from gpucast_planner.ranking.comparison import compare_variants, measure_of
+    from gpucast_planner.ranking.setups import read_goal
 
-    op = "mlir" if any(Path(name).suffix.lower() in _MLIR_SUFFIXES for name in subjects) else "llm_inference"
-    by = by or _SHOWN[op][0]
+    op = _op_of(subjects, given)
+    goal = read_goal({"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "deadline_days": deadline_days})
+    has_load = op != "mlir" and (any(given[name] for name in _LOADS) or ttft_ms or tpot_ms)
+    by = by or ("cost" if has_load and not given["tp"] else _SHOWN[op][0])
     if by not in _SHOWN[op]:
         raise InputError("by", f"--by must be one of {', '.join(_SHOWN[op])} here, got {shown(by)}.")
     if image and image.suffix[1:].lower() not in _IMAGE_FORMATS:
         raise InputError("plot", f"--plot must end in .{', .'.join(_IMAGE_FORMATS)}.")
     if op == "llm_inference":
         given |= {name: given[name] or usual for name, usual in USUAL_LENGTHS.items()}
-    if not gpus:
-        raise InputError("gpu", "--gpu is required: a name such as h100, or a spec sheet.", "missing_field")
+    if not (named_gpus or has_load or op == "llm_training"):
+        load = " Or give a load, such as --concurrency 32, to try every GPU." * (op != "mlir")
+        raise InputError(
+            "gpu", f"--gpu is required: a name such as h100, or a spec sheet.{load}", "missing_field"
+        )
+    predictor = local_predictor(bundle, prices)
+    gpus = named_gpus or list(predictor.prices.by_gpu)
     trials = []
     for label, query in _queries(op, subjects, gpus, given).items():
-        price = query.pop("usd_per_gpu_hour", None) if op == "llm_inference" else None
+        price = query.pop("usd_per_gpu_hour", None) if op != "mlir" else None
         price = None if price is None else _FIELDS["usd_per_gpu_hour"].check(price)
         trials.append((query, Candidate(name=label, gpu=query.pop("gpu"), usd_per_gpu_hour=price)))
-    predictor = local_predictor(bundle, prices)
-    entries = compare_variants(trials, by, predictor.prices, predictor.predict_many)
+    entries = compare_variants(trials, by, goal, predictor)
     names = list(dict.fromkeys(measure_of(name, op).field for name in (by, *_SHOWN[op])))
     if as_json:
         print_json(entries)
     else:
-        _print(entries, names)
+        _print(entries, [it for it in names if op == "mlir" or it in (names[0], *_OF_SERVING)], by)
     if image:
         from gpucast_planner.export.comparison_plot import comparison_plot
 
         if not (ranked := {it["label"]: it["answer"] for it in entries if it["rank"]}):
             raise InputError("plot", f"There is nothing to plot: no candidate fits and has {names[0]}.")
         write_output(image, comparison_plot(ranked, names, image.suffix[1:].lower()), "plot")
-    if any(failed(entry["answer"]) for entry in entries):
+    if named_gpus and any(failed(entry["answer"]) for entry in entries):
         raise typer.Exit(1)
+
+
+def _op_of(subjects: Sequence[str], given: Mapping[str, Any]) -> str:
+    if any(Path(name).suffix.lower() in _MLIR_SUFFIXES for name in subjects):
+        return "mlir"
+    own = OPS.fields("llm_training").keys() - OPS.fields("llm_inference").keys()
+    return "llm_training" if any(given[name] is not None for name in own) else "llm_inference"
 
 
 def _queries(
@@ -132,42 +172,55 @@ def _queries(
     return queries
 
 
-def _print(entries: Sequence[ComparedVariant], names: Sequence[str]) -> None:
-    answers = {it["label"]: answer for it in entries if not failed(answer := it["answer"])}
-    ranks = {it["label"]: it["rank"] for it in entries}
-    print_rows([{"rank": ranks[label], "": label, **_cells(it, names)} for label, it in answers.items()])
+def _print(entries: Sequence[ComparedVariant], names: Sequence[str], by: str) -> None:
+    answers = {it["label"]: it["answer"] for it in entries if not it["obstacle"] and not failed(it["answer"])}
+    if entries[0]["rank"] and (setup := entries[0]["setup"]):
+        print_table([(f"{'Cheapest' if by == 'cost' else f'Best by {by}'}: {setup['summary']}",), ("",)])
+    rows = [
+        {"rank": it["rank"], "": it["label"], **setup_cells(it["setup"]), **_cells(it["answer"], names)}
+        for it in entries
+        if it["label"] in answers
+    ]
+    print_rows(rows or [{"": "None of these can run it."}])
     print()
     best = entries[0]
     if rivals := best["indistinguishable_from"]:
-        print_table([(f"The 90% intervals cannot tell {best['label']} from {', '.join(rivals)}.",)])
+        print_table([(f"The 90% intervals cannot tell {best['label']} from {first_few(rivals, 4)}.",)])
     elif best["rank"] and len(entries) > 1 and entries[1]["rank"]:
         print_table([(f"{best['label']} is ahead: its 90% interval is clear of all the others.",)])
     prices = {
         one["gpu"]: price for one in answers.values() if (price := cast(PriceUsed | None, one.get("price")))
     }
+    origins = defaultdict(list)
     for gpu, price in prices.items():
         origin = ", ".join(filter(None, (price["source"], price["date"])))
-        print_table([(f"{gpu} costs {price['usd_per_gpu_hour']:g} dollars an hour ({origin}).",)])
+        origins[origin].append(f"{gpu} {price['usd_per_gpu_hour']:g}")
+    for origin, each in origins.items():
+        print_table([(f"Dollars a GPU-hour ({origin}): {', '.join(each)}.",)])
     warned: dict[str, list[str]] = {}
     for label, answer in answers.items():
         for sentence in answer["warnings"]:
             warned.setdefault(sentence, []).append(label)
     for sentence, labels in warned.items():
-        print_warning(sentence if len(labels) == len(answers) else f"{', '.join(labels)}: {sentence}")
+        if len(answers) <= _FEW_ROWS or best["label"] in labels:
+            print_warning(sentence if len(labels) == len(answers) else f"{first_few(labels, 4)}: {sentence}")
     for entry in entries:
-        if failed(refusal := entry["answer"]):
-            print_warning(f"{entry['label']} has no answer: {refusal['error']['message']}")
+        if entry["obstacle"]:
+            print_warning(
+                f"{entry['label']}{' has no answer' * failed(entry['answer'])}: {entry['obstacle']}"
+            )
 
 
 def _cells(answer: Mapping[str, Any], names: Sequence[str]) -> Row:
-    first = answer[names[0]]
+    first, *others = ((_LABELS[name], answer[name]) for name in names)
+    ends = dict.fromkeys(cell_text(first[1][end]) for end in ("low", "high") if first[1])
+    share = answer["speed_of_light_ms"] / (answer["runtime_ms"]["value"] or 1)
     return {
-        names[0]: first and first["value"],
-        "90% interval": first and f"{cell_text(first['low'])} to {cell_text(first['high'])}",
-        **{name: answer[name] and answer[name]["value"] for name in names[1:]},
-        "of speed of light": f"{answer['speed_of_light_ms'] / (answer['runtime_ms']['value'] or 1):.0%}",
+        first[0]: first[1] and first[1]["value"],
+        "90% interval": " to ".join(ends) if len(ends) > 1 else None,
+        **{label: estimate and estimate["value"] for label, estimate in others},
+        "of speed of light": f"{share:.0%}" if answer["op"] == "mlir" else None,
         "registers": (answer.get("compiled") or {}).get("registers_per_thread", {}).get("value"),
-        "fits": answer["fits"],
         "basis": answer["basis"]["runtime"],
     }
 

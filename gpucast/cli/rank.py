@@ -7,6 +7,7 @@ import typer
 
 from gpucast.cli.options import JsonOption, ModelOption, PricesOption, local_predictor
 from gpucast.cli.output import errors_as_json, print_json, print_rows, print_table, print_warning
+from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cells
 from gpucast.cli.workload_files import WorkloadArgument, read_json_or_yaml, workload_value
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.flattening import Row
@@ -30,12 +31,16 @@ def rank(
     objective: Annotated[
         str, typer.Option("--objective", "--by", metavar="MEASURE", help="runtime, energy or cost.")
     ] = "runtime",
+    ttft_ms: TtftOption = None,
+    tpot_ms: TpotOption = None,
+    deadline_days: DeadlineOption = None,
     prices: PricesOption = None,
     as_json: JsonOption = False,
     model: ModelOption = None,
 ) -> None:
     """Rank GPUs or nodes for a workload, and drop those that cannot run it.
 
+    An LLM with no tp gets, on each GPU, the setup that carries its whole load for the least cost.
     The exit status is 1 if none can.
 
     \b
@@ -43,8 +48,7 @@ def rank(
       gpucast rank job.json --gpu h100-sxm --gpu l40s --gpu t4 --objective cost
       kubectl get nodes -o json | gpucast rank job.json --nodes -
     """
-    from gpucast_planner.ranking import rank as ranking
-    from gpucast_planner.ranking.candidates import read_request
+    from gpucast_planner.ranking.rank import rank_here
 
     with errors_as_json(as_json):
         candidates = [{"gpu": gpu_value(gpu)} for gpu in gpus or ()] + (_nodes(nodes) if nodes else [])
@@ -53,9 +57,9 @@ def rank(
             "candidates": candidates if gpus or nodes else None,
             "objective": objective,
             "prices": prices,
+            "slo": {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "deadline_days": deadline_days},
         }
-        predictor = local_predictor(model)
-        answer = ranking.rank(read_request(document, predictor.prices, local=True), predictor.predict_many)
+        answer = rank_here(document, local_predictor(model))
     if as_json:
         print_json(answer)
     else:
@@ -76,6 +80,8 @@ def _nodes(path: str) -> list[Any]:
 
 def _show(answer: Ranking) -> None:
     if answer["ranking"]:
+        if setup := answer["ranking"][0]["setup"]:
+            print_table([(f"Least {answer['objective']}: {setup['summary']}",), ("",)])
         print_rows([_row(entry, answer["objective"]) for entry in answer["ranking"]])
     if answer["dropped"]:
         print("\nDropped:" if answer["ranking"] else "Dropped:")
@@ -92,6 +98,7 @@ def _row(entry: RankedCandidate, objective: Objective) -> Row:
         "rank": entry["rank"],
         "name": entry["name"],
         "gpu": None if entry["gpu"] == entry["name"] else entry["gpu"],
+        **setup_cells(entry["setup"]),
         measure: chosen and chosen["value"],
         "90% interval": chosen and f"{cell_text(chosen['low'])} to {cell_text(chosen['high'])}",
         **{name: (estimate := entry[name]) and estimate["value"] for name in OBJECTIVE_FIELDS.values()},

@@ -47,8 +47,8 @@ def test_every_combination_gets_the_answer_that_python_gives(cli):
 
 def test_what_does_not_fit_has_no_rank_and_its_warning_names_it(cli, tmp_path):
     plot = tmp_path / "gpus.png"
-    run = cli("compare", "Qwen/Qwen3-32B", "--gpu", "l4", "--gpu", "h100-sxm", "--by", "cost", "--plot", plot)
-    assert [line.split()[:2] for line in run.out.splitlines()[1:3]] == [["1", "h100-sxm"], ["-", "l4"]]
+    run = cli("compare", "Qwen/Qwen3-32B", "--gpu", "l4", "--gpu", "h100-sxm", "--tp", "1", "--plot", plot)
+    assert run.out.startswith("Best by throughput: 1 x h100-sxm: $") and "l4" not in run.out
     assert "l4: It does not fit" in run.err
     assert plot.read_bytes().startswith(b"\x89PNG")
 

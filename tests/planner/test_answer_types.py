@@ -1,6 +1,7 @@
 """Real answers have the keys that their types declare, and no others. ``plan`` checks each that it gives."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import NotRequired, get_args, get_origin, get_overloads, get_type_hints
 
@@ -12,6 +13,7 @@ from gpucast_planner.answers import plans, rankings, tables
 from gpucast_planner.export.tables import tables_of
 from gpucast_planner.plans.kinds import KINDS, answer_plan
 from gpucast_planner.ranking.comparison import compare_gpus
+from gpucast_planner.ranking.sizer import size_many
 
 GEMM = {"op": "gemm", "m": 4096, "n": 4096, "k": 4096}
 SERVING = {"op": "llm_inference", "model": "Qwen/Qwen3-8B", "input_tokens": 500, "output_tokens": 50}
@@ -56,7 +58,7 @@ def test_rankings_comparisons_and_slurm_requests(workload, predictor, check_type
     assert ranking["ranking"] and ranking["dropped"]
 
     body = {"workload": workload, "candidates": ["h100", "a30", "p4"]}
-    for entry in compare_gpus(body, predictor.prices, predictor.predict_many):
+    for entry in compare_gpus(body, predictor.prices, predictor.predict_many, partial(size_many, predictor)):
         answer = entry["answer"]
         kind = rankings.ComparedGpu if "error" in answer else rankings.PredictedGpu
         # An op's own fields are checked with its own type.

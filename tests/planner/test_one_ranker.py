@@ -1,12 +1,14 @@
 """A ranking and a comparison of the same candidates agree."""
 
 import random
+from functools import partial
 
 import pytest
 
 import gpucast
 from gpucast_data.gpus import whole_gpus
 from gpucast_planner.ranking.comparison import compare_gpus
+from gpucast_planner.ranking.sizer import size_many
 
 GEMM = {"op": "gemm", "m": 4096, "n": 4096, "k": 4096}
 SERVING = {"op": "llm_inference", "model": "Qwen/Qwen3-8B", "input_tokens": 4000, "output_tokens": 500}
@@ -21,7 +23,7 @@ def test_both_give_each_gpu_the_same_rank_and_price(predictor, workload, by):
     prices = {name: round(draw.uniform(0.3, 5), 2) for name in gpus[:13]}
     ranking = gpucast.rank(workload, gpus, objective=by, prices=prices)
     body = {"workload": workload, "candidates": gpus, "prices": prices, "by": by}
-    entries = compare_gpus(body, predictor.prices, predictor.predict_many)
+    entries = compare_gpus(body, predictor.prices, predictor.predict_many, partial(size_many, predictor))
 
     ranked = [(it["gpu"], it["rank"], it["price"]) for it in ranking["ranking"]]
     assert len(ranked) > 3
@@ -34,7 +36,7 @@ def test_one_price_in_the_workload_is_not_taken_for_every_gpu(predictor):
     workload = SERVING | {"usd_per_gpu_hour": 77}
     ranking = gpucast.rank(workload, ["h100-sxm"], objective="cost")
     body = {"workload": workload, "candidates": ["h100-sxm"], "by": "cost"}
-    (entry,) = compare_gpus(body, predictor.prices, predictor.predict_many)
+    (entry,) = compare_gpus(body, predictor.prices, predictor.predict_many, partial(size_many, predictor))
 
     assert entry["price"] == ranking["ranking"][0]["price"]
     assert entry["price"]["usd_per_gpu_hour"] != 77

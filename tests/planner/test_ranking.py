@@ -61,7 +61,7 @@ def test_what_cannot_run_is_dropped_with_its_cause():
     [
         ({"kv_dtype": "fp8"}, "t4", "no FP8 cache"),
         ({"max_batch": 4096}, "l40s", "at most max_batched_tokens"),
-        ({"model": "Qwen/Qwen3.5-27B", "max_batch": 1024}, "h100-sxm", "recurrent states"),
+        ({"model": "Qwen/Qwen3.5-27B", "max_batch": 1024, "tp": 1}, "h100-sxm", "recurrent states"),
     ],
 )
 def test_a_gpu_whose_engine_refuses_a_setting_is_dropped_with_the_reason(change, refusing, words):
@@ -72,7 +72,9 @@ def test_a_gpu_whose_engine_refuses_a_setting_is_dropped_with_the_reason(change,
 
 
 def test_a_setting_that_every_gpu_refuses_drops_them_all():
-    answer = gpucast.rank(SERVING | {"model": "Qwen/Qwen3.5-27B", "max_batch": 4096}, ["h100", "b200"])
+    answer = gpucast.rank(
+        SERVING | {"model": "Qwen/Qwen3.5-27B", "max_batch": 4096, "tp": 1}, ["h100", "b200"]
+    )
     assert causes(answer) == {"h100-sxm": "engine", "b200-sxm": "engine"}
     assert [notice["code"] for notice in answer["notices"]] == ["none_can_run"]
 

@@ -56,6 +56,13 @@ def iso_time(unix_s: float) -> str:
     return f"{instant:%Y-%m-%dT%H:%M:%SZ}"
 
 
+def dollars(usd: float) -> str:
+    """``$0.042``, ``$11.96`` or ``$8,731``."""
+    if 0 < usd < 0.1:
+        return f"${figure(usd)[:-1]}"
+    return f"${usd:,.0f}" if usd >= 100 else f"${usd:.2f}"
+
+
 def percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.1%}"
 

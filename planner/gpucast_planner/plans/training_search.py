@@ -1,6 +1,6 @@
 """``plan search`` for training: the parallel plan that fits and is fastest, or cheapest within a deadline."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -9,20 +9,16 @@ import numpy as np
 
 from gpucast_data.fields import Field, fields_of
 from gpucast_data.gpus import Gpu
-from gpucast_data.io.formatting import gib
-from gpucast_data.llm import Architecture, resolve_model
 from gpucast_data.llm.parallelism import SPLIT_KINDS
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import notices_in
 from gpucast_data.workloads.llm_training import LlmTraining
 from gpucast_models.workloads.llm_training.answer import LlmTrainingAnswer
-from gpucast_models.workloads.llm_training.learned import LearnedTraining
-from gpucast_models.workloads.llm_training.plan import plan_for
 from gpucast_models.workloads.llm_training.spec import LLM_TRAINING
-from gpucast_models.workloads.llm_training.step import memory_of
 from gpucast_planner.answers.plans import SearchPlan, TrainingChoice, TrainingFrontPoint, TrainingPoint
 from gpucast_planner.plans.search import pareto_front
 from gpucast_planner.sizing.costs import Accounts
+from gpucast_planner.sizing.training_layouts import fitting_layouts
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.sections import missing, searched
 from gpucast_planner.spec.slo import rounded_up, with_headroom
@@ -39,14 +35,10 @@ _FIELDS = _JOB_FIELDS | {
     ),
     "goal": Field(type="string", help="What to choose by.", choices=("cheapest", "fastest")),
 }
-# Sequences are split only into parts at least this long.
-_LEAST_CONTEXT_PART = 4096
-_ROOMY_SHARE = 0.75
 
 
 def search_training(plan: Plan) -> SearchPlan:
     name = plan.model_of(plan.only_service)
-    model = resolve_model(name, local=plan.predictor.local)
     jobs = searched(plan.given.training, "training", _FIELDS, _SEARCHED, MAX_JOBS // len(plan.prices))
     deadline_days, goal = jobs[0].get("deadline_days"), jobs[0].get("goal", "cheapest")
     if deadline_days and "train_tokens" not in jobs[0]:
@@ -63,7 +55,7 @@ def search_training(plan: Plan) -> SearchPlan:
             breaches.append(breach)
         else:
             given = {key: value for key, value in job.items() if key in _JOB_FIELDS}
-            for fields in _fitting(plan, gpu, model, given | {"model": name}, refusals):
+            for fields in fitting_layouts(plan.predictor, gpu, given | {"model": name}, refusals):
                 query = {"op": "llm_training", "gpu": gpu.to_json() if gpu.custom else gpu.name, **fields}
                 query["usd_per_gpu_hour"] = price.usd_per_gpu_hour
                 found.append((query, LLM_TRAINING.ask(plan.predictor, query), gpu))
@@ -72,6 +64,7 @@ def search_training(plan: Plan) -> SearchPlan:
     if not found:
         reasons = [one for one in refusals if one.code == "does_not_fit"] or refusals
         message = " ".join(["No parallel plan was found.", *map(str, reasons[:1])])
+        message += " Offer more training.gpus." * any(one.code == "does_not_fit" for one in reasons)
         raise InputError("training", message, reasons[0].code if reasons else "invalid_value")
     rows = [_point(plan, *one) for one in found]
     step_ms, usd = np.array([(row["step_ms"], row["usd_per_million_tokens"]) for row in rows]).T
@@ -118,50 +111,6 @@ def search_training(plan: Plan) -> SearchPlan:
         "front": front,
         **plan.explanation(),
     }
-
-
-def _fitting(
-    plan: Plan, gpu: Gpu, model: Architecture, given: Mapping[str, Any], refusals: list[InputError]
-) -> Iterator[dict[str, object]]:
-    """The fields of each plan that fits. More recomputation is tried only where less leaves little room."""
-    learned = LearnedTraining(plan.predictor)
-    ways = {
-        "tp": (1, 2, 4, 8),
-        "pp": (1, 2, 4, 8, 16),
-        "cp": [
-            ways for ways in (1, 2, 4, 8, 16) if ways == 1 or given["seq_len"] // ways >= _LEAST_CONTEXT_PART
-        ],
-        "ep": [ways for ways in (1, 4, 8, 16, 32, 64) if ways <= max(model.experts, 1)],
-        "zero": (1, 3),
-        "micro_batch": (1, 2, 4, 8),
-    }
-    ways = {key: [given[key]] if key in given else values for key, values in ways.items()}
-    least_bytes = np.inf
-    for values in product(*ways.values()):
-        fields = {**given, **dict(zip(ways, values, strict=True))}
-        # Gathering every layer's weights for each micro batch of a pipeline is never worth it.
-        if fields["zero"] == 3 and fields["pp"] > 1 and not {"zero", "pp"} <= given.keys():
-            continue
-        for recompute in [given["recompute"]] if "recompute" in given else ("none", "selective", "full"):
-            fields["recompute"] = recompute
-            try:
-                job = plan_for(LlmTraining(**fields), gpu, local=plan.predictor.local)
-            except InputError as error:
-                refusals.append(error)
-                break
-            needed_bytes = sum(memory_of(job, learned).values())
-            least_bytes = min(least_bytes, needed_bytes)
-            if needed_bytes <= gpu.memory_bytes:
-                yield fields.copy()
-            if needed_bytes <= _ROOMY_SHARE * gpu.memory_bytes:
-                break
-    if gpu.memory_bytes < least_bytes < np.inf:
-        sizes = f"{gib(least_bytes)} on each of {given['gpus']:,} {gpu.name}"
-        refusals.append(
-            InputError(
-                "training", f"The most frugal needs {sizes}. Offer more training.gpus.", "does_not_fit"
-            )
-        )
 
 
 def _point(plan: Plan, query: Mapping[str, Any], answer: LlmTrainingAnswer, gpu: Gpu) -> TrainingPoint:

@@ -1,7 +1,7 @@
 """A request to rank: a workload, and the GPUs or nodes that it could run on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from gpucast_data.fields import Field, checked, declare, fields_of, refuse_unknown, size
@@ -11,6 +11,7 @@ from gpucast_data.readers.cluster.node_labels import described, described_node
 from gpucast_data.readers.prices import Prices, requested_prices
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_planner.answers.rankings import Objective
+from gpucast_planner.ranking.setups import Goal, read_goal
 
 MAX_CANDIDATES = 10_000
 MAX_DISTINCT_GPUS = 256
@@ -22,7 +23,7 @@ OBJECTIVE = Field(
     choices=get_args(Objective),
     aliases={"latency": "runtime", "time": "runtime", "price": "cost"},
 )
-_REQUEST_FIELDS = ("workload", "candidates", "objective", "prices")
+_REQUEST_FIELDS = ("workload", "candidates", "objective", "prices", "slo")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,7 @@ class RankRequest:
     candidates: list[Candidate]
     objective: Objective
     prices: Prices
+    goal: Goal = field(default_factory=Goal)
     check_gpu_count: bool = True
 
 
@@ -65,7 +67,7 @@ def read_request(document: object, prices: Prices, *, local: bool = False) -> Ra
     if not isinstance(document, Mapping):
         raise InputError("body", f"Give an object with workload and candidates, got {shown(document)}.")
     refuse_unknown(document, _REQUEST_FIELDS, "a ranking")
-    workload, listed, objective, own_prices = map(document.get, _REQUEST_FIELDS)
+    workload, listed, objective, own_prices, slo = map(document.get, _REQUEST_FIELDS)
     if listed is None:
         listed = list(whole_gpus())
     if isinstance(listed, Mapping) and listed.keys() & {"items", "metadata"}:  # as kubectl prints nodes
@@ -80,6 +82,7 @@ def read_request(document: object, prices: Prices, *, local: bool = False) -> Ra
         candidates=candidates,
         objective=OBJECTIVE.default if objective is None else OBJECTIVE.check(objective),
         prices=requested_prices(own_prices, prices, _sheet_names(candidates), local=local),
+        goal=read_goal(slo),
     )
 
 

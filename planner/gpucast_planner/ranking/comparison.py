@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 from gpucast_data.fields import declare, fields_of, read_fields
 from gpucast_data.gpus import Gpu, resolve_gpu, whole_gpus
@@ -11,6 +12,7 @@ from gpucast_data.readers.prices import PRICES_SCHEMA, Prices, requested_prices
 from gpucast_data.schema.answers import Answer, scaled
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import notices_in, warned
+from gpucast_models.predictor import Predictor
 from gpucast_models.workloads.registry import OPS, WORKLOADS
 from gpucast_models.workloads.roofline import roofline_of
 from gpucast_planner.answers.rankings import Compared, ComparedGpu, ComparedVariant, PredictedGpu
@@ -18,6 +20,8 @@ from gpucast_planner.ranking import ranker
 from gpucast_planner.ranking.candidates import Candidate, read_workload
 from gpucast_planner.ranking.outcomes import Answered, Outcome, Query, Refused
 from gpucast_planner.ranking.ranker import MEASURES, Measure, PredictMany
+from gpucast_planner.ranking.setups import GOAL_SCHEMA, Goal, SizeMany, read_goal
+from gpucast_planner.ranking.sizer import size_many
 from gpucast_planner.spec.sections import laid_to, listed, mapping
 
 MAX_COMPARED_GPUS = 128
@@ -47,9 +51,12 @@ class ComparisonRequest:
         "object", str(PRICES_SCHEMA["description"]), None, parse=lambda value: value, schema=PRICES_SCHEMA
     )
     by: str = declare("string", "What to rank by.", "runtime", choices=tuple(MEASURES))
+    slo: Goal | None = declare("object", str(Goal.__doc__), None, parse=read_goal, schema=GOAL_SCHEMA)  # noqa: RUF009
 
 
-def compare_gpus(body: object, table: Prices, predict_many: PredictMany) -> list[ComparedGpu]:
+def compare_gpus(
+    body: object, table: Prices, predict_many: PredictMany, sizer: SizeMany
+) -> list[ComparedGpu]:
     """One workload on many GPUs. The prices in ``table`` stand unless the body brings its own."""
     given = mapping(body, "body", 100, least=0)
     asked = ComparisonRequest(**read_fields(fields_of(ComparisonRequest), given, "a comparison"))
@@ -58,7 +65,8 @@ def compare_gpus(body: object, table: Prices, predict_many: PredictMany) -> list
     gpus = asked.candidates or {gpu: name for name, gpu in whole_gpus().items()}
     trials = [(asked.workload, Candidate(name=gpu.name, gpu=written)) for gpu, written in gpus.items()]
     prices = requested_prices(asked.prices, table)
-    return [_gpu_entry(*pair) for pair in _compared(trials, asked.by, prices, predict_many)]
+    outcomes = ranker.outcomes_of(trials, prices, predict_many, sizing=(asked.slo or Goal(), sizer))
+    return [_gpu_entry(*pair) for pair in _compared(asked.workload, outcomes, asked.by, prices)]
 
 
 def _gpu_entry(one: Outcome, compared: Compared) -> ComparedGpu:
@@ -66,10 +74,11 @@ def _gpu_entry(one: Outcome, compared: Compared) -> ComparedGpu:
     entry: ComparedGpu = {"gpu": one.gpu.name, "capacity_bytes": one.gpu.memory_bytes, **compared}
     if isinstance(one, Refused):
         return entry
+    is_priced = not (one.fitted and one.obstacle)
     whole: PredictedGpu = {
         **entry,
-        "price": one.price.to_json() if one.price else None,
-        "usd_per_million_runs": scaled(one.cost_usd, 1e6) if one.cost_usd else None,
+        "price": one.price.to_json() if one.price and is_priced else None,
+        "usd_per_million_runs": scaled(one.cost_usd, 1e6) if one.cost_usd and is_priced else None,
         "speed_of_light_share": one.answer["speed_of_light_ms"] / (one.runtime_ms["value"] or 1),
         "roofline": roofline_of(one.query, one.answer, one.gpu),
     }
@@ -77,12 +86,14 @@ def _gpu_entry(one: Outcome, compared: Compared) -> ComparedGpu:
 
 
 def compare_variants(
-    trials: Sequence[tuple[Query, Candidate]], by: str, prices: Prices, predict_many: PredictMany
+    trials: Sequence[tuple[Query, Candidate]], by: str, goal: Goal, predictor: Predictor
 ) -> list[ComparedVariant]:
     """Each workload on its candidate, whose name is the label."""
+    prices, sizing = predictor.prices, (goal, partial(size_many, predictor))
+    outcomes = ranker.outcomes_of(trials, prices, predictor.predict_many, sizing=sizing)
     return [
         {"label": str(one.candidate.name), **compared}
-        for one, compared in _compared(trials, by, prices, predict_many)
+        for one, compared in _compared(trials[0][0], outcomes, by, prices)
     ]
 
 
@@ -93,10 +104,9 @@ def measure_of(by: str, op: str) -> Measure:
 
 
 def _compared(
-    trials: Sequence[tuple[Query, Candidate]], by: str, prices: Prices, predict_many: PredictMany
+    workload: Query, outcomes: Sequence[Outcome], by: str, prices: Prices
 ) -> Iterator[tuple[Outcome, Compared]]:
     """The best first, then those that do not run, then errors. If all are errors, the commonest is raised."""
-    workload, outcomes = trials[0][0], ranker.outcomes_of(trials, prices, predict_many)
     refused = [one for one in outcomes if isinstance(one, Refused)]
     if len(refused) == len(outcomes):
         raise InputError(*Counter(one.error.args for one in refused).most_common(1)[0][0])
@@ -108,12 +118,22 @@ def _compared(
         notices += ranker.passed_over(workload) + ranker.typical_price_notices([one] if by == "cost" else [])
         is_listed = "price" in one.answer and one.candidate.usd_per_gpu_hour is None
         price = {"price": one.price.to_json()} if one.price and is_listed else {}
-        return cast(Answer, {**one.answer, **price, **warned(notices)})
+        unpriced = _without_dollars(one.answer) if one.fitted and one.obstacle else {}
+        return cast(Answer, {**one.answer, **price, **unpriced, **warned(notices)})
 
     for own in standings:
         rivals = [str(it.outcome.candidate.name) for it in standings if it is not own and it.overlaps(own)]
-        compared = Compared(rank=own.rank, indistinguishable_from=rivals, answer=answer_of(own.outcome))
-        yield own.outcome, compared
+        setup, answer = own.outcome.setup, answer_of(own.outcome)
+        yield (
+            own.outcome,
+            Compared(rank=own.rank, indistinguishable_from=rivals, setup=setup, obstacle=None, answer=answer),
+        )
     for one in sorted((one for one in outcomes if one.obstacle), key=lambda one: isinstance(one, Refused)):
-        answer = answer_of(one) if isinstance(one, Answered) else one.error.to_json()
-        yield one, {"rank": None, "indistinguishable_from": [], "answer": answer}
+        found = answer_of(one) if isinstance(one, Answered) else one.error.to_json()
+        reason = one.obstacle and one.obstacle.reason
+        yield one, Compared(rank=None, indistinguishable_from=[], setup=None, obstacle=reason, answer=found)
+
+
+def _without_dollars(answer: Mapping[str, Any]) -> dict[str, object]:
+    budget = {"budget": answer["budget"] | {"usd": None}} if answer.get("budget") else {}
+    return {"price": None, "usd_per_million_tokens": None, **budget}

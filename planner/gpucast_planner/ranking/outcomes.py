@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypedDict, cast
 
 from gpucast_data.gpus import Gpu
-from gpucast_data.io.formatting import gib
+from gpucast_data.io.formatting import counted, gib
 from gpucast_data.readers.prices import Price
 from gpucast_data.schema.answers import Answer, Estimate, scaled
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import notices_in
 from gpucast_data.workloads.cluster import host_gpus
-from gpucast_planner.answers.rankings import Cause
+from gpucast_planner.answers.rankings import Cause, Setup
 from gpucast_planner.ranking.candidates import Candidate
+from gpucast_planner.ranking.setups import Fitted, setup_of
 
 Query = Mapping[str, Any]
 
@@ -71,6 +72,8 @@ class Answered:
     answer: Answer
     price: Price | None
     check_gpu_count: bool
+    fitted: Fitted | None = None
+    """Only where an LLM was sized. ``query`` then has its layout."""
 
     @property
     def gpus(self) -> int:
@@ -91,17 +94,28 @@ class Answered:
 
     @property
     def energy_j(self) -> Estimate:
-        return scaled(self.answer["energy_j"], self.gpus)
+        return scaled(self.answer["energy_j"], self.gpus * self._own_share)
 
     @cached_property
     def cost_usd(self) -> Estimate | None:
         if self.price is None:
             return None
-        return scaled(self.answer["runtime_ms"], self.gpus * self.price.usd_per_gpu_hour / _MS_PER_HOUR)
+        usd_per_ms = self.gpus * self.price.usd_per_gpu_hour / _MS_PER_HOUR
+        return scaled(self.answer["runtime_ms"], usd_per_ms * self._own_share)
+
+    @property
+    def _own_share(self) -> float:
+        """At a given rate, a slower setup runs more requests at once, so one request bears only its share."""
+        rate_rps = self.query.get("rate_rps")
+        return 1000 / float(rate_rps) / self.answer["runtime_ms"]["value"] if rate_rps else 1
 
     def estimate(self, field: str) -> Estimate | None:
         """Runtime, energy and cost are those on this candidate, and other measures are the answer's."""
-        return cast(Estimate | None, getattr(self, field, None) or self.answer.get(field))
+        found = cast(Estimate | None, getattr(self, field, None) or self.answer.get(field))
+        if found and field == "usd_per_million_tokens" and self.query.get("rate_rps"):
+            # The rent is exact, but the count that a rate takes is as doubtful as the speed.
+            return scaled(self.answer["runtime_ms"], found["value"] / self.answer["runtime_ms"]["value"])
+        return found
 
     @cached_property
     def obstacle(self) -> Obstacle | None:
@@ -117,7 +131,15 @@ class Answered:
             return Obstacle("memory", reason)
         if self.check_gpu_count and (reason := self._lack_of_gpus()):
             return Obstacle("gpu_count", reason)
+        if self.fitted and self.fitted.shortfall:
+            return Obstacle("load", f"On {counted(self.gpus, 'GPU')}, {self.fitted.shortfall}.")
         return None
+
+    @property
+    def setup(self) -> Setup | None:
+        if not self.fitted or self.obstacle:
+            return None
+        return setup_of(self.fitted, self.answer, self.price and self.price.usd_per_gpu_hour)
 
     def _lack_of_memory(self) -> str | None:
         parts = self.candidate.shared_by if self.candidate.sharing == "mps" else 1

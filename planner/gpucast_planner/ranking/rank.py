@@ -1,27 +1,32 @@
 """Where a workload should run: drop the candidates that cannot take it, and rank the rest."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from gpucast_data.io.formatting import cell_text
 from gpucast_data.schema.notices import Notice, notices_in, warned
+from gpucast_models.predictor import Predictor
 from gpucast_planner.answers.rankings import DroppedCandidate, RankedCandidate, Ranking
-from gpucast_planner.ranking import ranker
-from gpucast_planner.ranking.candidates import Candidate, RankRequest
+from gpucast_planner.ranking import ranker, sizer
+from gpucast_planner.ranking.candidates import Candidate, RankRequest, read_request
 from gpucast_planner.ranking.outcomes import REFUSED_FIELDS, Answered, Obstacle, Outcome, Refused
 from gpucast_planner.ranking.ranker import MEASURES, PredictMany, Standing
+from gpucast_planner.ranking.setups import SizeMany
 
 _ABLEST_GPU = Candidate(gpu="b200-sxm")
 
 
-def rank(request: RankRequest, predict_many: PredictMany) -> Ranking:
-    """Raises InputError if the workload itself is wrong."""
+def rank(request: RankRequest, predict_many: PredictMany, size_many: SizeMany | None = None) -> Ranking:
+    """Raises InputError if the workload itself is wrong. Without ``size_many``, an LLM is taken as it is."""
+    sizing = size_many and (request.goal, size_many)
     trials = [(request.workload, candidate) for candidate in request.candidates]
     outcomes = ranker.outcomes_of(
-        trials, request.prices, predict_many, check_gpu_count=request.check_gpu_count
+        trials, request.prices, predict_many, check_gpu_count=request.check_gpu_count, sizing=sizing
     )
     predicted = [one for one in outcomes if isinstance(one, Answered)]
     if not predicted:
-        _check_workload(request, outcomes, predict_many)
+        trial = (request.workload, _ABLEST_GPU)
+        _check_workload(*ranker.outcomes_of([trial], request.prices, predict_many, sizing=sizing), *outcomes)
     standings = ranker.in_order(outcomes, MEASURES[request.objective])
     notices = ranker.price_notices(request.prices, outcomes) + ranker.passed_over(request.workload)
     return {
@@ -33,9 +38,14 @@ def rank(request: RankRequest, predict_many: PredictMany) -> Ranking:
     }
 
 
-def _check_workload(request: RankRequest, outcomes: Sequence[Outcome], predict_many: PredictMany) -> None:
+def rank_here(document: object, predictor: Predictor) -> Ranking:
+    """For the command and Python, whose request may name a file of prices."""
+    request = read_request(document, predictor.prices, local=True)
+    return rank(request, predictor.predict_many, partial(sizer.size_many, predictor))
+
+
+def _check_workload(ablest: Outcome, *outcomes: Outcome) -> None:
     """No candidate has a prediction. The fault is the workload's unless it is one that GPUs differ in."""
-    (ablest,) = ranker.outcomes_of([(request.workload, _ABLEST_GPU)], request.prices, predict_many)
     if isinstance(ablest, Refused) and ablest.error.code != "unsupported":
         raise ablest.error
     for one in (ablest, *outcomes):
@@ -65,6 +75,7 @@ def _entry(standing: Standing, first: Standing, objective: str) -> RankedCandida
         "name": _name(one),
         "gpu": one.gpu.name,
         "gpus": one.gpus,
+        "setup": one.setup,
         "runtime_ms": one.runtime_ms,
         "energy_j": one.energy_j,
         "cost_usd": one.cost_usd,

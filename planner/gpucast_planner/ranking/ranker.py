@@ -4,6 +4,7 @@
 ``in_order`` ranks those outcomes by a measure.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,10 +14,12 @@ from gpucast_data.readers.prices import Price, Prices, shipped_prices
 from gpucast_data.schema.answers import Answer, ErrorAnswer, Estimate, failed
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
+from gpucast_data.workloads.cluster import host_gpus
 from gpucast_models.workloads.registry import OPS
 from gpucast_planner.answers.rankings import PossibleRanks
 from gpucast_planner.ranking.candidates import Candidate
 from gpucast_planner.ranking.outcomes import Answered, Outcome, Query, Refused
+from gpucast_planner.ranking.setups import SIZED_OPS, Goal, SizeMany, Wanted
 
 PredictMany = Callable[[Sequence[Query]], Sequence[Answer | ErrorAnswer]]
 
@@ -44,13 +47,18 @@ def outcomes_of(
     predict_many: PredictMany,
     *,
     check_gpu_count: bool = True,
+    sizing: tuple[Goal, SizeMany] | None = None,
 ) -> list[Outcome]:
     """Predict each workload on its candidate, at the candidate's own price or else the one in ``prices``.
 
-    Candidates with the same GPU share one prediction, which is made at the price of the first.
+    Candidates with the same GPU share one prediction, which is made at the price of the first. With
+    ``sizing``, an LLM gets the setup that carries its load on each.
     """
     resolved: dict[str, tuple[Gpu, Sequence[Notice]] | InputError] = {}
-    queries: dict[object, Query] = {}
+    queries: dict[object, Wanted] = {}
+    goal, op = sizing[0] if sizing else Goal(), OPS.op_of(trials[0][0]) if trials else ""
+    goal.check_applies(op)
+    size_many = sizing[1] if sizing and op in SIZED_OPS else None
     asked: list[Refused | tuple[Candidate, Gpu, Price | None, object]] = []
     for workload, candidate in trials:
         if (spelling := repr(candidate.gpu)) not in resolved:
@@ -60,17 +68,30 @@ def outcomes_of(
             continue
         gpu, assumed = found
         price = prices.of(gpu, candidate.usd_per_gpu_hour, "the candidate")
-        if (key := (id(workload), gpu, *assumed)) not in queries:
-            queries[key] = _query(workload, candidate, price)
+        most_gpus = _most_gpus(candidate, gpu) if size_many else math.inf
+        if (key := (id(workload), gpu, most_gpus, *assumed)) not in queries:
+            queries[key] = Wanted(_query(workload, candidate, price), goal, most_gpus)
         asked.append((candidate, gpu, price, key))
-    answers = dict(zip(queries, predict_many(list(queries.values())), strict=True))
+    wanted = list(queries.values())
+    results = (
+        size_many(wanted) if size_many else [(None, it) for it in predict_many([it.query for it in wanted])]
+    )
+    answers = dict(zip(queries, results, strict=True))
 
     def outcome(candidate: Candidate, gpu: Gpu, price: Price | None, key: object) -> Outcome:
-        if failed(answer := answers[key]):
+        fitted, answer = answers[key]
+        if failed(answer):
             return Refused(candidate, gpu, InputError(**answer["error"]))
-        return Answered(candidate, gpu, queries[key], answer, price, check_gpu_count)
+        query = {**queries[key].query, **fitted.layout} if fitted else queries[key].query
+        return Answered(candidate, gpu, query, answer, price, check_gpu_count, fitted)
 
     return [one if isinstance(one, Refused) else outcome(*one) for one in asked]
+
+
+def _most_gpus(candidate: Candidate, gpu: Gpu) -> float:
+    """A full node is taken as one of many like it."""
+    is_small = candidate.gpus is not None and candidate.gpus < host_gpus(gpu, 0)
+    return candidate.gpus or 0 if is_small else math.inf
 
 
 def _query(workload: Query, candidate: Candidate, price: Price | None) -> Query:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucast_data.workloads.llm_inference import LlmInference
+from gpucast_data.fields import fields_of
+from gpucast_data.workloads.llm_inference import LlmInference, LlmServer
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm_serving.loads import (
     UsualRequest,
@@ -61,11 +62,12 @@ class ClosedLoop:
     """One option under a load, which is the lengths and the sharing in a query."""
 
     option: Option
-    load: Mapping[str, int]
+    load: Mapping[str, Any]
 
     @cached_property
     def _asked(self) -> LlmInference:
-        return LlmInference(**vars(self.option.deployment.server), **self.load)  # type: ignore[arg-type]
+        server = self.option.deployment.server
+        return LlmInference(**{name: getattr(server, name) for name in fields_of(LlmServer)}, **self.load)
 
     @cached_property
     def usual(self) -> UsualRequest:

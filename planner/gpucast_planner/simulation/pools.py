@@ -208,14 +208,14 @@ class Sizer:
     def sized(self, pool: Pool, misses: float, least: int, most: int, *, proven: bool) -> Pool | None:
         """With the fewest replicas from ``least`` to ``most`` that let no more than ``misses`` miss."""
         for stage in sorted({False, proven}):
-            count = _fewest(partial(self._holds, misses, stage), pool, least, most)
+            count = fewest(partial(self._holds, pool, misses, stage), pool.replicas, least, most)
             if count is None:
                 return None
             pool = replace(pool, replicas=count)
         return pool
 
-    def _holds(self, misses: float, proven: bool, pool: Pool) -> bool:
-        return self.misses(pool, proven=proven) <= misses
+    def _holds(self, pool: Pool, misses: float, proven: bool, replicas: int) -> bool:
+        return self.misses(replace(pool, replicas=replicas), proven=proven) <= misses
 
     def _replayed(self, pool: Pool, traffic: Traffic) -> ReplayedLoad:
         self._before_replay()
@@ -224,14 +224,14 @@ class Sizer:
         return ReplayedLoad(replayed.misses, tuple(float(part.over(span_s)[1][0]) for part in replayed.parts))
 
 
-def _fewest(holds: Callable[[Pool], bool], guess: Pool, least: int, most: int) -> int | None:
+def fewest(holds: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
     """The fewest replicas from ``least`` to ``most`` that hold, to within 1%, searching out from a guess."""
     if least > most:
         return None
     failing, holding = least - 1, None
-    count, stride = min(max(guess.replicas, least), most), max(guess.replicas // 8, 1)
+    count, stride = min(max(guess, least), most), max(guess // 8, 1)
     while holding is None or holding - failing > max(holding // 100, 1):
-        if holds(replace(guess, replicas=count)):
+        if holds(count):
             holding = count
         elif count == most:
             return None

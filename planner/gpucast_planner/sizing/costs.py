@@ -11,7 +11,7 @@ from gpucast_planner.simulation.pools import Pool, parts_of
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.sizing.mix import Supply
 from gpucast_planner.spec.plan import Plan
-from gpucast_planner.spec.site import HOURS_A_YEAR, Site
+from gpucast_planner.spec.site import HOURS_A_MONTH, Site
 
 # So that equals in watts or carbon are told apart by price.
 _TIE_BREAK = 1e-4
@@ -112,7 +112,7 @@ class Accounts:
 
 
 def rent(gpus: int, usd_per_hour: float) -> Rent:
-    return {"gpus": gpus, "usd_per_hour": usd_per_hour, "usd_per_month": usd_per_hour * HOURS_A_YEAR / 12}
+    return {"gpus": gpus, "usd_per_hour": usd_per_hour, "usd_per_month": usd_per_hour * HOURS_A_MONTH}
 
 
 def provisioned_w(pools: Sequence[Pool], site: Site) -> float:

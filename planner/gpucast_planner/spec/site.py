@@ -7,6 +7,7 @@ from gpucast_data.gpus import Gpu
 from gpucast_data.kernels.base import Value
 
 HOURS_A_YEAR = 8760
+HOURS_A_MONTH = HOURS_A_YEAR / 12
 _HOST_SHARE_OF_LIMIT = 0.4
 
 

@@ -1,5 +1,7 @@
 """``POST /v1/rank``, and ``POST /v1/compare``, which the page calls."""
 
+from functools import partial
+
 from flask import Flask, Response
 
 from gpucast_data.fields import fields_of
@@ -9,19 +11,25 @@ from gpucast_planner.answers.rankings import ComparedGpu, PredictedGpu, Ranking
 from gpucast_planner.ranking.candidates import MAX_CANDIDATES, OBJECTIVE, Candidate, read_request
 from gpucast_planner.ranking.comparison import ComparisonRequest, compare_gpus
 from gpucast_planner.ranking.rank import rank
+from gpucast_planner.ranking.setups import GOAL_SCHEMA
+from gpucast_planner.ranking.sizer import size_many
 from gpucast_service.context import ServiceContext
 from gpucast_service.json_io import json_body, json_response
 from gpucast_service.schemas import array, named, operation, record
 
 
 def register(app: Flask, context: ServiceContext) -> None:
+    sizer = partial(context.long_prediction, size_many)
+
     @app.post("/v1/rank")
     def rank_candidates() -> Response:
-        return json_response(rank(read_request(json_body(), context.predictor.prices), context.predict_many))
+        return json_response(
+            rank(read_request(json_body(), context.predictor.prices), context.predict_many, sizer)
+        )
 
     @app.post("/v1/compare")
     def compare() -> Response:
-        return json_response(compare_gpus(json_body(), context.predictor.prices, context.predict_many))
+        return json_response(compare_gpus(json_body(), context.predictor.prices, context.predict_many, sizer))
 
 
 def paths() -> dict[str, Schema]:
@@ -59,6 +67,7 @@ def _request() -> Schema:
             },
             "objective": OBJECTIVE.json_schema(),
             "prices": PRICES_SCHEMA,
+            "slo": GOAL_SCHEMA,
         },
         "required": ["workload"],
         "additionalProperties": False,
