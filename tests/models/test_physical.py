@@ -50,7 +50,8 @@ def test_twice_the_work_is_never_faster_in_a_real_models_layers(gpu, example_que
 
 def test_twice_the_work_is_hardly_ever_faster_for_any_shape(random_queries):
     """The search for slower halves is pruned, so a rare one escapes."""
-    faster = []
+    faster = set()
+    doublings = 0
     for query in random_queries:
         runtime_ms = gpucast.predict(query)["runtime_ms"]["value"]
         kernel = parse_query(query).kernel
@@ -60,8 +61,10 @@ def test_twice_the_work_is_hardly_ever_faster_for_any_shape(random_queries):
                 continue
             larger = parse_query(doubled).kernel
             if doubling.when(larger) and larger.variant() == kernel.variant():
-                faster.append(gpucast.predict(doubled)["runtime_ms"]["value"] < runtime_ms)
-    assert sum(faster) < 0.01 * len(faster)
+                doublings += 1
+                if gpucast.predict(doubled)["runtime_ms"]["value"] < runtime_ms:
+                    faster.add(str(doubled))
+    assert len(faster) < 0.01 * doublings, faster
 
 
 @pytest.mark.parametrize("op", KERNELS)
@@ -89,7 +92,12 @@ def test_the_ends_of_every_range_answer(op, end, example_queries):
         name: getattr(spec, end) for name, spec in fields_of(KERNELS[op]).items() if spec.type == "integer"
     }
     least = {"gpus": max(sizes["gpus"], 2)} if op == "collective" else {}
-    assert_physical(gpucast.predict(example_queries[op] | sizes | least))
+    masks = {"stride": {"pattern": "strided"}, "grid_width": {"pattern": "neighbourhood"}}
+    masks["block"] = {"pattern": "block_sparse", "density": 0.5, "window": None}
+    query = example_queries[op] | sizes | least | dict.fromkeys(masks.keys() & sizes)
+    assert_physical(gpucast.predict(query))
+    for name in masks.keys() & sizes:
+        assert_physical(gpucast.predict(query | masks[name] | {name: sizes[name]}))
 
 
 def test_a_cap_inside_the_power_interval_raises_the_top_of_the_runtime():

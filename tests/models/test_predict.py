@@ -51,6 +51,24 @@ def test_the_bound(query, bound):
     assert gpucast.predict(query)["bound"] == bound
 
 
+@pytest.mark.parametrize("gpu", ["mi300x", "mi325x"])
+def test_a_gpu_with_a_handful_of_rows_is_not_called_measured(gpu):
+    answer = gpucast.predict(GEMM | {"gpu": gpu})
+    assert answer["basis"]["runtime"] == "transferred"
+    assert "few_measurements" in [notice["code"] for notice in answer["notices"]]
+    assert width(gpucast.predict(GEMM), "runtime_ms") < width(answer, "runtime_ms") < 5
+
+
+def test_amds_kernels_teach_nothing_about_an_unmeasured_nvidia_gpu():
+    warnings = gpucast.predict(GEMM | {"gpu": "rtx-3090"})["warnings"]
+    assert any("transferred" in text and "chiefly mi" not in text for text in warnings)
+
+
+def test_an_interval_allows_for_another_lab_and_more_so_for_a_short_kernel():
+    long, short = (gpucast.predict(GEMM | {"m": m, "n": m}) for m in (4096, 64))
+    assert 1.5 < width(long, "runtime_ms") < width(short, "runtime_ms") < 3
+
+
 def test_flops_are_exact_past_a_doubles_range():
     assert (
         gpucast.predict(GEMM | {"m": 9_999_991, "n": 9_999_973, "k": 9_999_971})["flops"]

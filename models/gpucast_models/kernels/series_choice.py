@@ -19,6 +19,8 @@ from gpucast_models.stats.intervals import Interval
 
 # How much of a measured GPU's own corrections an unmeasured one of its architecture takes.
 _RELATIVE_WEIGHT = 0.7
+# A series with fewer rows gives a GPU its level, and leaves how time grows with size to the other GPUs.
+_THIN_ROWS = 50
 _ENGINES = ("vllm", "trtllm", "sglang")
 # Communication defaults to plain NCCL, which is recorded as torch.
 _USUAL_FOR_LINKS = ("torch", *BACKENDS)
@@ -51,9 +53,9 @@ def find_evidence(
 ) -> Evidence:
     # Links carry bytes, whatever they stand for.
     dtype = dtype if kind.computes else "bf16"
-    family, measured_dtype, candidates, has_variant = _nearest_dtype(bundle, kind, gpu, dtype, variant)
+    family, measured_dtype, measured, has_variant = _nearest_dtype(bundle, kind, gpu, dtype, variant)
     # Another vendor's libraries say less about a GPU than any of its own vendor's.
-    candidates = _of_vendor(candidates, gpu) or candidates
+    candidates = _of_vendor(measured, gpu) or measured
     own = [series for series in candidates if gpu_key(series.gpu) == gpu_key(gpu)]
     unit = Unit.of(kind, dtype)
     relatives = [series for series in candidates if is_relative(gpu, series.gpu, unit)]
@@ -72,6 +74,11 @@ def find_evidence(
         interval = family.near_interval if relatives else family.far_interval
         text = f"{gpu.name} has no measurements of this kernel. Its runtime is transferred from other GPUs"
         warnings.append(Notice("runtime_transferred", f"{text}, chiefly {nearest.gpu.name}."))
+    is_thin = kind.computes and nearest.rows < _THIN_ROWS <= max(series.rows for series in measured)
+    if is_thin:
+        interval = interval.hull(family.far_interval)
+        text = f"{nearest.gpu.name} has only {nearest.rows} measurements of this kernel."
+        warnings.append(Notice("few_measurements", f"{text} Other GPUs fill the gaps."))
     if not kind.computes and gpu.link == "pcie":
         interval = interval.hull(_ANOTHER_PCIE_SERVER)
         text = "Over PCIe this depends on the server. One with no peer-to-peer transfers is slower."
@@ -92,10 +99,10 @@ def find_evidence(
     return Evidence(
         family=family,
         dtype=measured_dtype,
-        donors=donors,
+        donors=tuple(measured) if is_thin else donors,
         nearest=nearest,
         own=bool(own),
-        exact=bool(own) and has_variant and measured_dtype == dtype,
+        exact=bool(own) and not is_thin and has_variant and measured_dtype == dtype,
         own_weight=1 if own else _RELATIVE_WEIGHT * is_relative(gpu, nearest.gpu, unit),
         rates=nearest.rates if own else transferred_rates(gpu, donors, unit),
         interval=interval.hull(long),
