@@ -94,9 +94,10 @@ def test_the_ends_of_every_range_answer(op, end, example_queries):
     least = {"gpus": max(sizes["gpus"], 2)} if op == "collective" else {}
     masks = {"stride": {"pattern": "strided"}, "grid_width": {"pattern": "neighbourhood"}}
     masks["block"] = {"pattern": "block_sparse", "density": 0.5, "window": None}
-    query = example_queries[op] | sizes | least | dict.fromkeys(masks.keys() & sizes)
+    masks = masks if op == "attention" else {}
+    query = example_queries[op] | sizes | least | dict.fromkeys(masks)
     assert_physical(gpucast.predict(query))
-    for name in masks.keys() & sizes:
+    for name in masks:
         assert_physical(gpucast.predict(query | masks[name] | {name: sizes[name]}))
 
 
