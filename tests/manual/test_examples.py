@@ -39,7 +39,8 @@ OTHER_PROGRAMS = {
 NO_CUDA = "built without CUDA|can use no GPU"
 REFUSALS = {
     "gpucast doctor": NO_CUDA,
-    "gpucast collect (quick|full)": NO_CUDA,
+    "gpucast collect (quick|full|audit)": NO_CUDA,
+    "gpucast audit": "no rows of the audit",
     r"\S+ python -m gpucast_collector collect": NO_CUDA,
     "gpucast calibrate --out": NO_CUDA,
     "gpucast tune gemm .*--measure": NO_CUDA,
@@ -51,7 +52,7 @@ REFUSALS = {
 REPLACEMENTS = {
     # A rehearsal on the CPU, of a sweep and a shape that are small enough for one.
     "gpucast collect quick": "gpucast collect sweep.json --simulate",
-    r"PYTHONPATH=data:collector (.*) quick": r"PYTHONPATH=data:collector \1 sweep.json --simulate",
+    r"PYTHONPATH=data:collector (.*) audit --part power": r"PYTHONPATH=data:collector \1 sweep.json --simulate",
     "gpucast collect full": "gpucast collect full --dry-run --simulate",
     "gpucast tune gemm .*--measure$": "gpucast tune gemm --m 40 --n 48 --k 32 --dtype fp16 --top 1 "
     "--gpu l40s --measure --simulate",
