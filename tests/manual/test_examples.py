@@ -52,7 +52,7 @@ REFUSALS = {
 REPLACEMENTS = {
     # A rehearsal on the CPU, of a sweep and a shape that are small enough for one.
     "gpucast collect quick": "gpucast collect sweep.json --simulate",
-    r"PYTHONPATH=data:collector (.*) audit --part power": r"PYTHONPATH=data:collector \1 sweep.json --simulate",
+    r"(PYTHONPATH=data:collector .*) audit --part power": r"\1 sweep.json --simulate",
     "gpucast collect full": "gpucast collect full --dry-run --simulate",
     "gpucast tune gemm .*--measure$": "gpucast tune gemm --m 40 --n 48 --k 32 --dtype fp16 --top 1 "
     "--gpu l40s --measure --simulate",

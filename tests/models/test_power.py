@@ -69,13 +69,14 @@ def test_a_card_whose_arithmetic_is_cut_down_stays_below_its_limit():
 def test_the_interval_is_narrow_at_the_limit_and_wider_below_it():
     large, small = watts(GEMM, gpu="h100-sxm"), watts(GEMM, gpu="h100-sxm", m=64, n=2048, k=2048)
     assert large["low"] > 0.88 * large["high"]
-    assert 0.5 * small["high"] < small["low"] < 0.7 * small["high"]
+    assert 0.4 * small["high"] < small["low"] < 0.6 * small["high"]
 
 
 def test_the_shipped_model_holds_on_gpus_that_it_never_saw():
     scores = PART.read(load_bundle(SHIPPED)).scores
     assert scores["unseen_gpu"]["gemm"]["all"]["mean"] < 0.15
     assert 0.85 <= scores["unseen_gpu"]["gemm"]["all"]["coverage"] <= 0.95
+    assert all(scores["unseen_gpu_low_answers"][op]["coverage"] > 0.8 for op in ("gemm", "attention"))
     page = render(Report.of_training(load_bundle(SHIPPED)), _NoPlots())
     assert f"| gemm: trusted | {scores['readings']['gemm']['trusted']:,} |" in page
 

@@ -1,7 +1,7 @@
 """What training learns about one kind of kernel in one dtype, and its held-out scores."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, TypedDict
 
 from gpucast_data.gpus import Gpu, resolve_gpu
@@ -47,8 +47,6 @@ class Family:
     op: str
     series: tuple[Series, ...]
     forests: Mapping[str, Forest]
-    power_intervals: Mapping[str, Interval] = field(default_factory=dict)
-    """By ``gpu_key``, for the GPUs that have power readings and so a forest of their own."""
     # For an unmeasured GPU: with a measured one of its architecture, and without.
     near_interval: Interval = UNSCORED
     far_interval: Interval = UNSCORED
@@ -63,7 +61,6 @@ class Family:
             "name": self.name,
             "op": self.op,
             "series": series,
-            "power_intervals": dict(self.power_intervals),
             "near_interval": self.near_interval,
             "far_interval": self.far_interval,
         }
@@ -75,7 +72,6 @@ class Family:
             op=stored["op"],
             series=tuple(map(_series_from_json, stored["series"])),
             forests=forests,
-            power_intervals={gpu: Interval(*ends) for gpu, ends in stored["power_intervals"].items()},
             near_interval=Interval(*stored["near_interval"]),
             far_interval=Interval(*stored["far_interval"]),
         )
@@ -91,10 +87,6 @@ def gpu_key(gpu: Gpu) -> str:
 
 def series_name(gpu: Gpu, backend: str) -> str:
     return f"runtime {gpu_key(gpu)} {backend}"
-
-
-def power_forest_name(gpu: Gpu) -> str:
-    return f"power {gpu_key(gpu)}"
 
 
 def _series_from_json(stored: Mapping[str, Any]) -> Series:

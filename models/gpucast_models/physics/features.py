@@ -7,8 +7,7 @@ from gpucast_data.kernels import Kernel
 from gpucast_data.kernels.base import Hardware, Value
 from gpucast_models.physics.runtime import Rates, busy_ms, demand_of, expected_ms
 
-# Features that mean the same for every kind of kernel, so one model of power can serve them all.
-POWER_FEATURES = ("compute_load", "memory_load", "extra_load", "launches", "bytes_over_l2")
+# Only a calibration sees these.
 # The loads depend on the runtime, so cannot help to predict it. Size against L2 made it worse on new shapes.
 POWER_ONLY_FEATURES = ("compute_load", "memory_load", "extra_load", "bytes_over_l2")
 

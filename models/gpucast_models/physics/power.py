@@ -41,8 +41,8 @@ _AWAKE_SHARE = 0.03
 _HALF_BUSY_MS = 0.1
 # The sharpness of the bend into the limit.
 _BEND = 6
-# At the limit, an interval is this share of its width far below it.
-_DOUBT_AT_LIMIT = 0.25
+# An interval is whole up to this share of the range, and narrows from there to this share of its width.
+_WHOLE_DOUBT_UP_TO, _DOUBT_AT_LIMIT = 0.5, 0.15
 
 
 class Factors(NamedTuple):
@@ -72,7 +72,7 @@ class Draw:
         return _AWAKE_SHARE + (working_w + busy_w) / (self.limit_w - self.idle_w)
 
     def power_w(self, demand: Value) -> Value:
-        return self.idle_w + (self.limit_w - self.idle_w) * demand / (1 + demand**_BEND) ** (1 / _BEND)
+        return self.idle_w + (self.limit_w - self.idle_w) * _drawn(demand)
 
     def scaled(self, factors: Factors) -> "Draw":
         return Draw(
@@ -84,9 +84,15 @@ class Draw:
         )
 
 
+def _drawn(demand: Value) -> Value:
+    """The share of the range from idle to the limit."""
+    return demand / (1 + demand**_BEND) ** (1 / _BEND)
+
+
 def doubt_at(demand: Value) -> Value:
     """The share of an interval's width that holds at this demand: the limit hides errors in energy."""
-    return _DOUBT_AT_LIMIT + (1 - _DOUBT_AT_LIMIT) / (1 + demand**_BEND)
+    room = np.minimum((1 - _drawn(demand)) / (1 - _WHOLE_DOUBT_UP_TO), 1)
+    return _DOUBT_AT_LIMIT + (1 - _DOUBT_AT_LIMIT) * room
 
 
 def sheet_draw(gpu: Gpu, kind: type[Kernel], dtype: Dtype) -> Draw:

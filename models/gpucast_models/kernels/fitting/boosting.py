@@ -117,9 +117,6 @@ def _centred(forest: Forest, samples: NDArray[np.float32]) -> Forest:
     return replace(forest, threshold=threshold)
 
 
-_USUAL_POWER = Trees(64, 9, 0.3, 3, bins=128)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Effort:
     """The forest that all GPUs share and each series' own, with the most rows that each sees."""
@@ -128,7 +125,6 @@ class Effort:
     shared_rows: int
     own: Trees
     own_rows: int
-    power: Trees = _USUAL_POWER
 
     def on_sample(self, share: float) -> "Effort":
         return replace(self, shared_rows=int(self.shared_rows * share), own_rows=int(self.own_rows * share))
@@ -140,7 +136,6 @@ _BY_OP = {
         shared_rows=200_000,
         own=Trees(112, 8, 0.22, quantile=0.45),
         own_rows=80_000,
-        power=Trees(128, 10, 0.18, 1, bins=128),
     ),
     "attention": Effort(
         shared=Trees(64, 8, 0.25, 30), shared_rows=200_000, own=Trees(136, 9, 0.25), own_rows=160_000

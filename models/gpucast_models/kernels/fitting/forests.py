@@ -6,10 +6,9 @@ from dataclasses import astuple
 import numpy as np
 
 from gpucast_data.gpus import Gpu
-from gpucast_models.bundle.family import SHARED, Family, MemoryFit, Series, gpu_key, power_forest_name
+from gpucast_models.bundle.family import SHARED, Family, MemoryFit, Series
 from gpucast_models.bundle.forest import Forest
 from gpucast_models.kernels.fitting.boosting import Effort, fit_forest
-from gpucast_models.kernels.fitting.power import fit_own_power
 from gpucast_models.kernels.fitting.rows import Rows
 from gpucast_models.kernels.machine_code.program import names_of
 from gpucast_models.kernels.machine_code.trees import forest_values
@@ -17,7 +16,6 @@ from gpucast_models.physics.features import POWER_ONLY_FEATURES
 from gpucast_models.physics.runtime import Rates, demand_of, expected_ms
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.stats.errors import log_errors
-from gpucast_models.stats.intervals import UNSCORED
 from gpucast_models.stats.solver import robust_fit
 
 Measured = Sequence[tuple[Series, Rows]]
@@ -63,7 +61,7 @@ def fit_family(
     shared: Forest | None = None,
     own_for: Sequence[Gpu] | None = None,
 ) -> Family:
-    """``shared`` is fitted unless given. With ``own_for``, only those GPUs get trees, none for power."""
+    """``shared`` is fitted unless given. With ``own_for``, only those GPUs get trees of their own."""
     kind = data[0][1].kind
     columns = [feature for feature in names_of(kind)[0] if feature not in POWER_ONLY_FEATURES]
     if shared is None:
@@ -81,14 +79,7 @@ def fit_family(
             forests[series.forest_name] = fit_forest(samples, left_over, weight, columns, effort.own)
         else:
             forests[series.forest_name] = Forest.empty()
-    power = fit_own_power(data, effort.power) if own_for is None else {}
-    return Family(
-        name=name,
-        op=kind.op,
-        series=tuple(series for series, _ in data),
-        forests=forests | {power_forest_name(gpu): forest for gpu, forest in power.items()},
-        power_intervals={gpu_key(gpu): UNSCORED for gpu in power},
-    )
+    return Family(name=name, op=kind.op, series=tuple(series for series, _ in data), forests=forests)
 
 
 def _examples(series: Series, rows: Rows, columns: Sequence[str]) -> tuple[np.ndarray, Floats, Floats]:

@@ -23,8 +23,6 @@ _BASELINE_ROWS = 40_000
 # Coverage is checked on each of these parts of the held-out sites, with intervals from the other parts.
 _COVERAGE_PARTS = 5
 _LEAST_SITES = 8
-# Runtime has an interval for each series, and power one for each GPU.
-_KEYS = {"runtime_ms": "series", "power_w": "gpu_key"}
 # Leaving each GPU out refits everything many times, so those fits and scores use seeded samples.
 _SHARE_FITTED, _ROWS_SCORED, _GPU_BASELINE_ROWS = 0.1, 1500, 5000
 _LEAST_GPUS = 3
@@ -39,29 +37,27 @@ def on_unseen_shapes(bundle: Bundle, training: Sequence[Rows], everything: Seque
         return predictions
     scored = predictions[~predictions["from_l2"]]
     parts = deal(scored["site_hash"], _COVERAGE_PARTS, sorted(scored["site_hash"]))
-    for reading, key in _KEYS.items():
-        ends = held_out_intervals(partial(_shape_interval, scored, reading), parts, scored[key])
-        covered = ends.covers(errors_in(scored, reading))
-        predictions[f"covered_{reading}"] = pd.Series(covered, scored.index, dtype=float)
+    ends = held_out_intervals(partial(_shape_interval, scored), parts, scored["series"])
+    covered = ends.covers(errors_in(scored, "runtime_ms"))
+    predictions["covered_runtime_ms"] = pd.Series(covered, scored.index, dtype=float)
     return predictions.assign(split=np.where(predictions["from_l2"], "from_l2", "unseen_shapes"))
 
 
 def with_shape_intervals(family: Family, predictions: pd.DataFrame) -> Family:
-    runtime, power = (partial(_shape_interval, predictions, reading, True) for reading in _KEYS)
+    interval = partial(_shape_interval, predictions, True)
     return replace(
         family,
-        series=tuple(replace(series, interval=runtime(series.forest_name)) for series in family.series),
-        power_intervals={key: power(key) for key in family.power_intervals},
+        series=tuple(replace(series, interval=interval(series.forest_name)) for series in family.series),
     )
 
 
-def _shape_interval(predictions: pd.DataFrame, reading: str, kept: Mask | bool, key: str) -> Interval:
-    """From the errors of one series or GPU where it has enough, else from the whole family's."""
+def _shape_interval(predictions: pd.DataFrame, kept: Mask | bool, series: str) -> Interval:
+    """From the errors of one series where it has enough, else from the whole family's."""
     if predictions.empty:
         return UNSCORED
-    errors, sites = errors_in(predictions, reading), predictions["site_hash"].to_numpy()
+    errors, sites = errors_in(predictions, "runtime_ms"), predictions["site_hash"].to_numpy()
     kept = kept & ~predictions["from_l2"].to_numpy() & ~np.isnan(errors)
-    own = kept & (predictions[_KEYS[reading]] == key).to_numpy()
+    own = kept & (predictions["series"] == series).to_numpy()
     pooled = conformal(errors[kept], sites[kept])
     return conformal(errors[own], sites[own], pooled) if len(set(sites[own])) >= _LEAST_SITES else pooled
 
@@ -71,8 +67,6 @@ def on_unseen_gpus(name: str, measured: Measured, data: Sequence[Rows], effort: 
 
     ``data`` has the rows of each series of ``measured``, as they were read.
     """
-    # Power on an unseen GPU needs the model that all families share, so it is scored apart.
-    data = [replace(rows, power_w=np.full(len(rows), np.nan)) for rows in data]
     frames = []
     for kept, out in splits([rows.gpu.twin_group for rows in data]):
         if others := list(compress(measured, kept)):

@@ -34,6 +34,8 @@ _NOISE, _FOLDS = 0.08, 5
 _LEAST_READINGS, _LEAST_SITES = 20, 3
 # A score of the readings below this share of the limit shows what the limit alone does not tell.
 _BELOW_THE_LIMIT = 0.9
+# Most trusted readings are near the limit, so they would hide poor intervals for answers under this share.
+_LOW_ANSWER = 0.7
 
 
 class PowerScore(ErrorSummary):
@@ -78,6 +80,9 @@ def fit_anew(readings: pd.DataFrame, dropped: Counter[str]) -> Part:
         "unseen_gpu": _by_op_and_gpu(scored),
         "unseen_gpu_below_the_limit": _by_op_and_gpu(
             scored[scored["power_w"] < _BELOW_THE_LIMIT * scored["limit_w"]]
+        ),
+        "unseen_gpu_low_answers": _by_op(
+            scored[scored["power_w"] / np.exp(scored["error"]) < _LOW_ANSWER * scored["limit_w"]]
         ),
         "unseen_gpu_all_readings": _by_op(unseen),
         "unseen_shapes": _by_op_and_gpu(seen),

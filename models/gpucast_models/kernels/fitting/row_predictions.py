@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.ensemble import RandomForestRegressor
 
 from gpucast_data.schema.answers import BACKENDS
-from gpucast_models.bundle.family import gpu_key, series_name
+from gpucast_models.bundle.family import series_name
 from gpucast_models.bundle.storage import Bundle
 from gpucast_models.kernels.fitting.rows import Rows
 from gpucast_models.kernels.routing import Router
@@ -37,7 +37,6 @@ def predict_rows(router: Router, rows: Rows) -> pd.DataFrame:
         op=rows.kind.op,
         dtype=keys["dtype"],
         gpu=rows.gpu.name,
-        gpu_key=gpu_key(rows.gpu),
         series=series_name(rows.gpu, rows.backend),
         site_hash=rows.site_hash,
         from_l2=rows.from_l2,
