@@ -103,6 +103,13 @@ def test_a_rate_is_served_up_to_what_a_closed_loop_gets():
     assert ask(rate_rps=0.9 * capacity_rps) == heavy
 
 
+def test_a_rate_waits_as_long_for_a_busy_engine_as_clients_do():
+    closed = served(concurrency=32, input_tokens=200, output_tokens=1000)
+    opened = served(rate_rps=closed.output_tokens_per_s / 1000, input_tokens=200, output_tokens=1000)
+    # A client just misses a step, and a request that comes at random is half way through one.
+    assert closed.ttft_ms - opened.ttft_ms == pytest.approx(closed.tpot_ms / 2, abs=closed.tpot_ms / 2)
+
+
 @pytest.mark.parametrize("copies", [{"replicas": 4}, {"replicas": 2, "dp": 2}])
 def test_replicas_share_the_load(copies):
     one, four = ask(concurrency=16), ask(concurrency=64, **copies)

@@ -128,6 +128,12 @@ def test_the_prefix_that_was_used_least_recently_is_evicted_from_its_end():
     assert served.hits == [0, 0, 64, 0, 64, 32]
 
 
+def test_the_states_that_ended_requests_leave_behind_evict_prefixes_too():
+    settings = {"inputs": 65, "cache_blocks": 20, "tree": ([0, 1, 2, 0], [-1] * 3, [64] * 3)}
+    hits = [run(Plain(step_s=1), [0, 9, 18, 27], 1, fixed_blocks=own, **settings).hits[-1] for own in (0, 6)]
+    assert hits == [64, 0]
+
+
 def test_drafts_take_the_steps_tokens_and_shorten_the_output():
     assert run(Plain(step_s=1), [0], 101, tokens_per_step=2.5).total_s.tolist() == [41]
     served = run(Plain(step_s=1), [0, 1], [999, 1], inputs=[1, 120], step_tokens=16, checked_tokens=4)

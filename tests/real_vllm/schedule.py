@@ -19,7 +19,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -27,7 +27,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 BLOCK, LONGEST = 16, 32768
 
 
-def scheduler_for(model, rules):
+def scheduler_for(model, rules, windows):
     limits = SchedulerConfig(
         max_num_seqs=rules["max_batch"],
         max_num_batched_tokens=rules["step_tokens"],
@@ -40,14 +40,19 @@ def scheduler_for(model, rules):
     )
     # vLLM keeps one block back, to stand for none.
     config.cache_config.num_gpu_blocks = blocks = rules["cache_blocks"] + 1
-    layer = kv.KVCacheLayerConfig(
+    spec = kv.AttentionSpec(block_size=BLOCK, num_kv_heads=8, head_size=128, dtype=torch.bfloat16)
+    managers = [
         kv.ManagerConfig(FullAttentionManager, FullAttentionManager.Params()),
-        kv.AttentionSpec(block_size=BLOCK, num_kv_heads=8, head_size=128, dtype=torch.bfloat16),
-    )
+        *(kv.ManagerConfig(SlidingWindowManager, SlidingWindowManager.Params(size)) for size in windows),
+    ]
     cache = kv.KVCacheConfig(
         num_blocks=blocks,
         kv_cache_tensors=[],
-        kv_cache_groups=[kv.KVCacheGroup.from_layers({"layer": layer})],
+        kv_cache_groups=[
+            kv.KVCacheGroup.from_layers({f"layer{at}": kv.KVCacheLayerConfig(manager, spec)})
+            for at, manager in enumerate(managers)
+        ],
+        prefix_cache_retention_interval=config.cache_config.prefix_cache_retention_interval,
         hash_block_size=BLOCK,
         cache_hit_alignment_tokens=BLOCK,
     )
@@ -109,6 +114,7 @@ if __name__ == "__main__":
     init_none_hash(sha256)
     model = ModelConfig(model=folder, skip_tokenizer_init=True, max_model_len=LONGEST, dtype="bfloat16")
     served = [
-        replay(scheduler_for(model, case["rules"]), case) for case in json.loads(Path(cases).read_text())
+        replay(scheduler_for(model, case["rules"], case["windows"]), case)
+        for case in json.loads(Path(cases).read_text())
     ]
     Path(out).write_text(json.dumps(served))

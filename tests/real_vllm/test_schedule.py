@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from gpucast_data.readers.traces.prefixes import unshared
+from gpucast_data.readers.traces.prefixes import Prefixes, unshared
 from gpucast_data.workloads.llm_inference import TrafficShape
 from gpucast_models.workloads.llm_serving.simulator.drawn_traffic import arriving
 from gpucast_models.workloads.llm_serving.simulator.ledger import Ledger, SchedulingRules
@@ -31,6 +31,9 @@ SHAPES = [
 # The cache's blocks, and how many requests come in a burst.
 STRAINS = [(5000, 1), (600, 20), (300, 1), (220, 8)]
 CASES = range(len(SHAPES) * len(STRAINS))
+# Some are run again with layers that keep a window. Those with many system prompts, or whose cache thrashes,
+# would not agree: docs/llm-serving.md has the reasons among its limits.
+WINDOWS, WINDOWED_CASES = [128] * 2, (3, 4, 9, 11, 12)
 
 
 class Linear(NamedTuple):
@@ -46,7 +49,7 @@ class Linear(NamedTuple):
         return self.step_s + self.token_s * (prefill_tokens + batch) + reading_s, 1.0
 
 
-def case_of(seed):
+def case_of(seed, windows=()):
     shape, (blocks, burst) = SHAPES[seed % len(SHAPES)], STRAINS[seed // len(SHAPES)]
     requests = arriving(
         shape, 300, 90 - 20 * (shape.turns > 1), 8 / shape.samples, 160 * shape.turns // shape.samples, seed
@@ -62,19 +65,23 @@ def case_of(seed):
         **vars(prefixes.take(each)),
     }
     rules = {
-        "cache_blocks": blocks,
+        "cache_blocks": blocks * (1 + len(windows)),
         "max_batch": (256, 12, 64, 32, 128)[seed % 5],
         "step_tokens": 256 << seed % 4,
     }
-    return {name: column.tolist() for name, column in columns.items()} | {"rules": rules, "costs": Linear()}
+    settings = {"rules": rules, "costs": Linear(), "windows": windows}
+    return {name: column.tolist() for name, column in columns.items()} | settings
 
 
 def ours(case):
     columns = {
         name: case[name] for name in ("input_tokens", "output_tokens", "leaves", "parents", "end_tokens")
     }
-    none = [0] * len(case["leaves"])
-    ledger = Ledger(**columns, given_tokens=none, fixed_blocks=none)
+    if case["windows"]:
+        prefixes = Prefixes(*(np.array(case[name], int) for name in ("leaves", "parents", "end_tokens")))
+        columns["end_tokens"] = prefixes.without_outputs(case["input_tokens"]).end_tokens.tolist()
+    count, window_blocks = len(case["leaves"]), sum(size // 16 + 1 for size in case["windows"])
+    ledger = Ledger(**columns, given_tokens=[0] * count, fixed_blocks=[window_blocks] * count)
     Simulation([ReplicaPool(SchedulingRules(**case["rules"]), ledger, Linear())], case["arrival_s"]).run()
     return np.transpose([ledger.first_token_s, ledger.finish_s, ledger.preemptions])
 
@@ -83,7 +90,8 @@ def ours(case):
 def theirs(program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("schedule")
     (folder / "config.json").write_text(json.dumps(MODEL))
-    (cases := folder / "cases.json").write_text(json.dumps([case_of(seed) for seed in CASES]))
+    every = [*map(case_of, CASES), *(case_of(seed, WINDOWS) for seed in WINDOWED_CASES)]
+    (cases := folder / "cases.json").write_text(json.dumps(every))
     script, out = Path(__file__).with_name("schedule.py"), folder / "served.json"
     subprocess.run(
         [program("with-vllm"), sys.executable, script, folder, cases, out], check=True, timeout=900
@@ -103,6 +111,12 @@ def test_latencies_and_preemptions_are_vllms(theirs, seed):
     own, real = ours(case), theirs[seed]
     assert percentiles(case, own) == pytest.approx(percentiles(case, real), rel=0.03)
     assert own[:, 2].sum() == pytest.approx(real[:, 2].sum(), rel=0.1)
+
+
+def test_windowed_layers_take_as_much_of_the_cache_as_in_vllm(theirs):
+    for seed, real in zip(WINDOWED_CASES, theirs[len(CASES) :], strict=True):
+        case = case_of(seed, WINDOWS)
+        assert percentiles(case, ours(case)) == pytest.approx(percentiles(case, real), rel=0.08)
 
 
 def test_the_traces_overflow_the_cache(theirs):

@@ -145,6 +145,8 @@ class EngineProfile(ABC):
     """For each model type that it no longer runs, the last release that did."""
     prefill_first: ClassVar[bool] = False
     """It stops decoding while there is a prompt to prefill."""
+    states_at_prompts: ClassVar[bool] = False
+    """It caches windows and recurrent states as a prompt left them, so a later turn reads the answer anew."""
     block_tokens: ClassVar[int]
     """The tokens in a page of the cache."""
     reserved_output: ClassVar[tuple[float, float]]

@@ -41,6 +41,8 @@ class Vllm(EngineProfile):
     name, release = "vLLM", "0.36.0"
     least_capability = 75
     block_tokens, reserved_output = 16, (0, 0)
+    # Its prefix_cache_retention_interval is 0.
+    states_at_prompts = True
     cache_names: ClassVar = {
         "fp8": "fp8",
         "int8": "int8_per_token_head",

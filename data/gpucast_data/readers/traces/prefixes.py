@@ -59,6 +59,12 @@ class Prefixes:
         parents = np.append(self.parents, self.leaves[is_short])
         return Prefixes(leaves, parents, np.append(self.end_tokens, input_tokens[is_short]))
 
+    def without_outputs(self, input_tokens: NDArray[np.int64]) -> "Prefixes":
+        """For a cache from which a later turn can go on only where a prompt ended."""
+        end_tokens = np.append(self.end_tokens, 0)
+        np.minimum.at(end_tokens, self.leaves, input_tokens)
+        return replace(self, end_tokens=end_tokens[:-1])
+
     def take(self, chosen: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Prefixes":
         return replace(self, leaves=self.leaves[chosen])
 

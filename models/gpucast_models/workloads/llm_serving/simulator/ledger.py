@@ -60,8 +60,11 @@ class Ledger:
     finish_s: "array[float]" = field(init=False)
     hit_tokens: "array[int]" = field(init=False)
     preemptions: "array[int]" = field(init=False)
+    met_step_s: "array[float]" = field(init=False)
+    """What a decode step took on its replica when it came. 0 if that was idle."""
 
     def __post_init__(self) -> None:
         count = len(self.input_tokens)
         self.first_token_s, self.finish_s = (array("d", [math.inf]) * count for _ in range(2))
+        self.met_step_s = array("f", [0]) * count
         self.hit_tokens, self.preemptions = (array("i", [0]) * count for _ in range(2))

@@ -110,7 +110,8 @@ class Replay:
     """Call ``simulation.run``, and read the ``outcome`` at any time.
 
     With ``prefill``, a request's first token comes once its cache has reached ``servers`` and has room there.
-    ``delay_ms`` is what a request's latencies have beside steps and queues, by default the front end's time.
+    ``delay_ms`` is what a request's latencies have beside steps and queues. By default that is the front end's
+    time, and the steps that a busy engine has already scheduled, as it works ahead of its GPU.
     """
 
     def __init__(
@@ -129,7 +130,10 @@ class Replay:
         each = _sample_by_sample(
             replace(requests, prefixes=None) if front.server.prefix_cache_hit_rate else requests
         )
+        self._steps_ahead = 0.0
         if delay_ms is None:
+            # Clients of a closed loop, from which this is learned, just miss a step, and wait for all of it.
+            self._steps_ahead = max(float(servers.steps.engine.engine.waited_steps) - 1, 0)
             delay_ms = front.front_end_ms(requests.input_tokens) * (phase != "decode")
         self._delay_s = delay_ms / 1000
         phases: list[Phase] = ["prefill", "decode"] if prefill else [phase]
@@ -150,10 +154,11 @@ class Replay:
             for pool, servers in zip(pools, self._servers, strict=True)
         )
         arrival_s, ledger = by_prompt(self.simulation.arrival_s)[:, 0], pools[-1].ledger
+        delay_s = self._delay_s + self._steps_ahead * by_prompt(ledger.met_step_s)[:, 0]
         return kind(
             requests=replace(requests, arrival_s=arrival_s),
-            first_token_s=by_prompt(ledger.first_token_s).max(axis=1) + self._delay_s,
-            finish_s=by_prompt(ledger.finish_s).max(axis=1) + self._delay_s,
+            first_token_s=by_prompt(ledger.first_token_s).max(axis=1) + delay_s,
+            finish_s=by_prompt(ledger.finish_s).max(axis=1) + delay_s,
             hit_tokens=by_prompt(pools[0].ledger.hit_tokens)[:, 0],
             preemptions=by_prompt(ledger.preemptions).sum(axis=1),
             histories=last,
@@ -190,6 +195,8 @@ def _pool(servers: Servers, requests: Requests, phase: Phase) -> ReplicaPool:
     fits = engine.accepts(inputs + outputs) & (request_bytes(engine, inputs + outputs) <= memory.cache)
     given = np.minimum(inputs * server.prefix_cache_hit_rate, inputs - 1).astype(np.int64)
     prefixes = requests.prefixes or unshared(len(requests))
+    if profile.states_at_prompts and fixed_blocks.round().any():
+        prefixes = prefixes.without_outputs(inputs)
     rules = SchedulingRules(
         max_batch=engine.planned_batch,
         step_tokens=engine.max_batched_tokens * server.pp,

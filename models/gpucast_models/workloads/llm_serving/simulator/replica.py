@@ -14,7 +14,7 @@ _SLACK = 1e-6
 class Replica:
     __slots__ = (
         "_batch", "_busy_s", "_context", "_energy_j", "_gain", "_ledger", "_queued", "_rules", "_slowdown",
-        "_start_s", "_steps", "_watts", "costs", "due_s", "history", "ranks",
+        "_start_s", "_step_s", "_steps", "_watts", "costs", "due_s", "history", "ranks",
     )  # fmt: skip
 
     def __init__(
@@ -28,7 +28,7 @@ class Replica:
         self._queued: dict[RankScheduler, None] = {}
         self.due_s = math.inf
         """When the run under way ends. Infinite while there is none."""
-        self._start_s = self._context = self._watts = self._gain = 0.0
+        self._start_s = self._step_s = self._context = self._watts = self._gain = 0.0
         self._steps = 0
         self._busy_s = self._energy_j = 0.0
         self.history = array("d")
@@ -38,6 +38,8 @@ class Replica:
     def submit(self, rank: RankScheduler, request: int, now_s: float) -> bool:
         """Whether that has changed ``due_s``."""
         rank.waiting.append(request)
+        if self._steps:
+            self._ledger.met_step_s[request] = self._step_s
         if rank.is_blocked:
             return False
         self._queued[rank] = None
@@ -133,7 +135,8 @@ class Replica:
     def _decode(self, steps: int) -> None:
         context = self._context + (steps - 1) * self._gain / 2
         step_s, self._watts = self.costs.step(0, 0, len(self._batch.decoders), context)
-        self._steps, self.due_s = steps, self._start_s + steps * step_s * self._slowdown
+        self._step_s = step_s = step_s * self._slowdown
+        self._steps, self.due_s = steps, self._start_s + steps * step_s
 
     def _mean_context(self) -> float:
         """Shortened by what it saves to read shared blocks once."""

@@ -116,7 +116,8 @@ class RankScheduler:
         self._stop_decoding(decoder)
         if stretches or self.cache.idle:
             computed = self._ledger.input_tokens[request] + self._ledger.output_tokens[request] - 1
-            self._release(~request, computed, shared, stretches)
+            # Its windows and states stay too, as a later prompt cannot go on from its blocks without them.
+            self._release(~request, computed, shared, stretches, self._ledger.fixed_blocks[request])
         self.is_blocked = False
 
     def _admit(self, request: int, length: int) -> tuple[int, int, Sequence[Stretch]] | None:
@@ -218,11 +219,13 @@ class RankScheduler:
         self._ledger.preemptions[request] += 1
         self._preempted_at, self.is_blocked = batch.progress, True
 
-    def _release(self, key: int, computed: int, shared: int, stretches: Sequence[Stretch]) -> None:
+    def _release(
+        self, key: int, computed: int, shared: int, stretches: Sequence[Stretch], more_blocks: int = 0
+    ) -> None:
         """Leave a request's full blocks to the cache, its own under ``key``. The last are evicted first."""
         if stretches:
             shared = self._share(stretches, shared, computed)
-        self.cache.put(key, computed // self._rules.block_tokens - shared)
+        self.cache.put(key, computed // self._rules.block_tokens - shared + more_blocks)
         if stretches:
             self.cache.unpin(stretches, shared)
             self._count_rereads(0)
