@@ -238,6 +238,10 @@ class LlmInference(TrafficShape, LlmPools):
         super().__post_init__()
         if self.rate_rps and self.concurrency > 1:
             raise InputError("rate_rps", "Give rate_rps or concurrency, not both.")
+        if self.rate_rps and self.requests_per_client:
+            raise InputError(
+                "requests_per_client", "requests_per_client goes with concurrency, not rate_rps."
+            )
         self.check_shape(self.input_tokens)
         if self.prefix_cache_hit_rate and (self.system_prompt_tokens or self.turns > 1):
             raise InputError(

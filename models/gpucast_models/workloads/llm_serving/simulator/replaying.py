@@ -110,8 +110,8 @@ class Replay:
     """Call ``simulation.run``, and read the ``outcome`` at any time.
 
     With ``prefill``, a request's first token comes once its cache has reached ``servers`` and has room there.
-    ``delay_ms`` is what a request's latencies have beside steps and queues. By default that is the front end's
-    time, and the steps that a busy engine has already scheduled, as it works ahead of its GPU.
+    ``delay_ms`` is what a request's latencies have beside steps and queues. By default that is the front
+    end's time, and the steps that a busy engine has already scheduled, as it works ahead of its GPU.
     """
 
     def __init__(

@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from heapq import heappop
 
 from gpucast_models.workloads.llm_serving.simulator.ledger import Ledger, SchedulingRules, StepCosts
 from gpucast_models.workloads.llm_serving.simulator.scheduler import DecodeBatch, Decoder, RankScheduler
@@ -72,7 +71,7 @@ class Replica:
         batch.progress += self._steps * self._gain
         ended, decoders = [], batch.decoders
         while decoders and decoders[0][0] <= batch.progress + _SLACK:
-            ended.append(decoder := heappop(decoders))
+            ended.append(decoder := decoders.pop(0))
             rank = decoder[2]
             rank.finish(decoder)
             self._ledger.finish_s[decoder[1]] = now_s

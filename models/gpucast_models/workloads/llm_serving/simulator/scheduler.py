@@ -6,9 +6,9 @@ requests then fill the step's tokens, in order, if all of the prompt has room.
 """
 
 import math
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Sequence
-from heapq import heapify, heappush
 
 from gpucast_models.workloads.llm_serving.simulator.ledger import Ledger, SchedulingRules
 from gpucast_models.workloads.llm_serving.simulator.prefix_cache import PrefixCache, Stretch, stretches_of
@@ -31,7 +31,7 @@ class DecodeBatch:
     def __init__(self) -> None:
         self.progress = 0.0
         self.decoders: list[Decoder] = []
-        """A heap, with the next to end on top."""
+        """Sorted, so the next to end comes first."""
         self.offsets = self.reread_blocks = 0
         self.full_at = math.inf
         """No rank runs out of blocks before this progress."""
@@ -108,7 +108,7 @@ class RankScheduler:
         self.full_at = progress
 
     def finish(self, decoder: Decoder) -> None:
-        """For a request that was just taken from the batch's heap."""
+        """For a request that was just taken from the batch."""
         _, request, _, _, shared, stretches = decoder
         if self.cache.idle:
             # It is in the step just ended that the cache was fullest.
@@ -174,7 +174,7 @@ class RankScheduler:
         end = progress + ledger.input_tokens[request] + ledger.output_tokens[request] - length - 1
         offset = length + 1 - int(progress)
         self._running[request] = decoder = end, request, self, offset, shared, stretches
-        heappush(batch.decoders, decoder)
+        insort(batch.decoders, decoder)
         blocks, phase = divmod(offset + size - 1, size)
         self._blocks += blocks + ledger.fixed_blocks[request] - shared
         self._phases[phase] += 1
@@ -209,8 +209,7 @@ class RankScheduler:
             self._resumed.setdefault(request, self._ledger.input_tokens[request])
         else:
             _, request, _, offset, shared, stretches = decoder = next(reversed(self._running.values()))
-            batch.decoders.remove(decoder)
-            heapify(batch.decoders)
+            del batch.decoders[bisect_left(batch.decoders, decoder)]
             self._stop_decoding(decoder)
             self.waiting.appendleft(request)
             self._resumed[request] = offset + int(batch.progress)
