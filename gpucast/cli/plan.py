@@ -1,14 +1,11 @@
 """``gpucast plan``: a subcommand for each kind of plan."""
 
-import math
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from contextlib import suppress
 from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -16,21 +13,14 @@ from gpucast.cli.options import JsonOption, ModelOption, local_predictor
 from gpucast.cli.output import (
     errors_as_json,
     print_json,
-    print_rows,
-    print_table,
-    print_warning,
-    progress_on_stderr,
+    progress_if_long,
 )
-from gpucast_data.io.flattening import Row, csv_text
-from gpucast_data.io.formatting import cell_text
+from gpucast.cli.plan_tables import print_plan
+from gpucast_data.io.flattening import csv_text
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.schema.errors import InputError
-from gpucast_planner.answers.plans import ExplainedPlan
-from gpucast_planner.export.tables import SENTENCES, tables_of
+from gpucast_planner.export.tables import tables_of
 from gpucast_planner.plans.kinds import KINDS, answer_plan
-
-if TYPE_CHECKING:
-    from gpucast_planner.spec.plan import Progress
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -46,11 +36,6 @@ _Csv = Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Also w
 _Ray = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Plan the cases on this Ray cluster.")
 ]
-# These are for --json and the report.
-_LONG_TABLES = ("summary", "timeline", "routing", *SENTENCES)
-_FRONT_ROWS = 20
-_QUIET_S = 2
-_LONG_COLUMNS = ("command", "price_", "choice_query_", "slo_miss")
 
 
 def _add(kind: str) -> None:
@@ -70,11 +55,11 @@ def _add(kind: str) -> None:
             for option, path, other in (("csv", csv, report), ("report", report, csv)):
                 if path:
                     check_output(path, option, [*inputs, other])
-            with _progress_if_long() as progress:
+            with progress_if_long() as progress:
                 answer = answer_plan(
                     kind, document, predictor, file.parent, progress=progress, ray_address=ray
                 )
-        (print_json if as_json else _print)(answer)
+        (print_json if as_json else print_plan)(answer)
         if csv:
             write_output(csv, csv_text(list(tables_of(answer).values())[1]).encode("utf-8-sig"), "csv")
         if report:
@@ -103,46 +88,6 @@ def _texts_in(value: object) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(item)
-
-
-@contextmanager
-def _progress_if_long() -> Iterator["Progress"]:
-    due_at = time.monotonic() + _QUIET_S
-    with ExitStack() as stack:
-
-        @cache
-        def shown() -> "Progress":
-            return stack.enter_context(progress_on_stderr())
-
-        def show(step: str, done: int, total: int) -> None:
-            if time.monotonic() >= due_at:
-                shown()(step, done, total)
-
-        yield show
-
-
-def _print(answer: ExplainedPlan) -> None:
-    def short(row: Row) -> Row:
-        return {name: cell for name, cell in row.items() if not name.startswith(_LONG_COLUMNS)}
-
-    tables = tables_of(answer)
-    (summary,) = tables["summary"]
-    if "slo_miss" in summary:
-        print_table([(summary["slo_miss"],), ("",)])
-    print_table([(name, cell_text(value)) for name, value in short(summary).items()])
-    for name, rows in tables.items():
-        if rows and name not in _LONG_TABLES:
-            stride = math.ceil(len(rows) / _FRONT_ROWS) if name == "front" else 1
-            print(f"\n{name}" + f" (one row in {stride}; --csv has all)" * (stride > 1))
-            print_rows([short(row) for row in rows[::stride]])
-    if commands := [(pool["command"],) for pool in tables.get("pools", ()) if pool.get("command")]:
-        print()
-        print_table(commands)
-    if answer["assumptions"]:
-        print()
-        print_table([("Assumptions",), *((f"  {sentence}",) for sentence in answer["assumptions"])])
-    for warning in answer["warnings"]:
-        print_warning(warning)
 
 
 for _kind in KINDS:

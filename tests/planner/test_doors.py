@@ -42,7 +42,7 @@ def test_only_a_long_plan_shows_progress_and_only_on_stderr(cli, monkeypatch, tm
     path.write_text(json.dumps(base))
     runs = []
     for quiet_s in (1e9, 0):
-        monkeypatch.setattr("gpucast.cli.plan._QUIET_S", quiet_s)
+        monkeypatch.setattr("gpucast.cli.output._QUIET_S", quiet_s)
         runs.append(cli("plan", "fleet", path, "--json"))
     assert runs[0].json_lines == runs[1].json_lines
     assert not runs[0].err

@@ -8,6 +8,7 @@ from gpucast_data.workloads.prefill_pool import Phase as Phase
 
 
 class ExplainedPlan(Warned):
+    headline: NotRequired[Annotated[list[str], "The answer in a few sentences."]]
     assumptions: list[str]
 
 
@@ -41,10 +42,12 @@ class Priced(TypedDict):
 class PlannedPool(ReplicaSettings, Priced):
     model: str
     phase: Annotated[Phase, "A prefill pool serves the decode pool in the next row."]
-    replicas: int
+    replicas: Annotated[int, "At the day's peak, with the spares."]
+    spares: int
+    shared_by: Annotated[int, "The models on each of its GPUs. Pools with the same gpu and this go together."]
     router: str
     traffic_share: float
-    usd_per_hour: float
+    usd_per_hour: Annotated[float, "Its part of the fleet's: the day's mean, with any reservations."]
     headroom: Annotated[float, "It was sized for steps this many times slower than predicted."]
     command: Annotated[str | None, "What starts one replica. Null if the engine cannot run the plan."]
 
@@ -170,7 +173,7 @@ class DayPlan(TypedDict, total=False):
 
 
 class Alternative(TypedDict):
-    """A change that the plan did not allow, replayed on the GPUs that it chose."""
+    """A change that the plan did not allow, tried on the GPUs that it chose."""
 
     model: str
     change: str
@@ -257,6 +260,7 @@ class TrainingChoice(TrainingPoint, Priced):
 class SearchPlan(PlanAnswer):
     plan: Literal["search"]
     configurations: int
+    alternatives: NotRequired[Annotated[list[Alternative], "For serving."]]
     choice: ServingChoice | TrainingChoice
     front: list[ServingFrontPoint] | list[TrainingFrontPoint]
 

@@ -10,6 +10,7 @@ class PlanTables(TypedDict):
     """``summary`` has one row, of all in the answer that is no list."""
 
     summary: "DataFrame"
+    headline: "DataFrame"
     assumptions: "DataFrame"
     warnings: "DataFrame"
     notices: "DataFrame"
@@ -17,6 +18,7 @@ class PlanTables(TypedDict):
 
 class SearchTables(PlanTables):
     front: "DataFrame"
+    alternatives: NotRequired["DataFrame"]
 
 
 class ReplayTables(PlanTables):

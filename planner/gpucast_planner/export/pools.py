@@ -16,12 +16,12 @@ SPLIT_ASSUMPTION = (
 )
 
 
-def pools_json(plan: Plan, pools: Iterable[Pool]) -> list[PlannedPool]:
+def pools_json(plan: Plan, pools: Iterable[Pool], usd_per_hour: Iterable[float]) -> list[PlannedPool]:
     """A split pool has a row for each phase. What predictions warn of is added to the plan's warnings."""
-    return [_pool_json(plan, part) for part in parts_of(pools)]
+    return [_pool_json(plan, *pair) for pair in zip(parts_of(pools), usd_per_hour, strict=True)]
 
 
-def _pool_json(plan: Plan, pool: Pool) -> PlannedPool:
+def _pool_json(plan: Plan, pool: Pool, usd_per_hour: float) -> PlannedPool:
     option, sample = pool.option, pool.workload.sample
     deployment = option.deployment
     prompt = float(sample.input_tokens.mean())
@@ -35,11 +35,13 @@ def _pool_json(plan: Plan, pool: Pool) -> PlannedPool:
         "model": pool.workload.name,
         "phase": pool.phase,
         "gpu": option.gpu.name,
-        "replicas": pool.replicas,
+        "replicas": pool.deployed,
+        "spares": pool.workload.spares,
+        "shared_by": option.shared_by,
         **option.to_json(),
         "router": deployment.server.router,
         "traffic_share": pool.share,
-        "usd_per_hour": pool.replicas * option.usd_per_hour,
+        "usd_per_hour": usd_per_hour,
         "price": option.price.to_json(),
         "headroom": option.headroom,
         "basis": trust.basis["runtime"],

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from gpucast_data.io.flattening import Row, flattened
 
 MAIN_TABLES = ("front", "comparison", "oversubscription", "quarters", "scenarios", "cases", "pools")
-SENTENCES = ("assumptions", "warnings", "notices")
+SENTENCES = ("headline", "assumptions", "warnings", "notices")
 
 
 def tables_of(answer: Mapping[str, object]) -> dict[str, list[Row]]:

@@ -1,6 +1,6 @@
 """What a fleet plan did not try and would save. Each is screened on the GPUs that the plan chose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +10,7 @@ from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.plans import Alternative
 from gpucast_planner.simulation.pools import Pool, parts_of
 from gpucast_planner.simulation.replica_options import Option, Splitting, serving_of, starting
+from gpucast_planner.sizing.costs import Fleet
 from gpucast_planner.sizing.pool_sizes import Candidate, PoolSizes, doubt_of
 from gpucast_planner.sizing.split_pools import split_candidates
 from gpucast_planner.spec.plan import Plan, Service
@@ -34,11 +35,11 @@ def alternatives(plan: Plan, service: Service, pools: Sequence[Pool]) -> list[Al
                     model=workload.name,
                     change=words,
                     serving=dict(change),
-                    gpus=sum(pool.gpus for pool in screened),
+                    gpus=max(Fleet([screened]).gpus()),
                     saving=1 - sizes.cost(screened) / cost,
                 )
             )
-    return sorted(found, key=lambda one: -one["saving"])
+    return worth_saying(found)
 
 
 def _changes(
@@ -55,9 +56,10 @@ def _changes(
         plain = [partial(sizes.plain, option) for option in sizes.by_promise(options)[:_FINALISTS]]
         return [*plain, *split_candidates(sizes, splitting, options, ceiling)[:_FINALISTS]]
 
-    for words, change in plan.counting("Trying other settings", [*_settings(main, pools)]):
-        if change.keys() & serving.settings[-1].keys():
-            continue
+    changes = [*untried_settings(main, serving.settings[-1])]
+    if workload.sample.prefixes and "router" not in serving.settings[-1]:
+        changes.append(("a router that knows what is cached, such as llm-d's", {"router": "prefix_aware"}))
+    for words, change in plan.counting("Trying other settings", changes):
         try:
             options = starting(plan, service, prices, [{**one, **change} for one in serving.settings])
         except InputError:
@@ -70,20 +72,35 @@ def _changes(
         yield words, {"prefill": True}, candidates(own, splits=True)
 
 
-def _settings(main: Option, pools: Sequence[Pool]) -> Iterator[tuple[str, Settings]]:
-    deployment, has_fp8 = main.deployment, "fp8" in main.gpu.peak_tflops
-    if has_fp8 and deployment.layout.dtype in PLAIN_DTYPES:
+def untried_settings(main: Option, given: Settings) -> Iterator[tuple[str, Settings]]:
+    """Changes to what ``given`` leaves at its default, each with its words."""
+    return ((words, change) for words, change in _settings(main) if not change.keys() & given.keys())
+
+
+def _settings(main: Option) -> Iterator[tuple[str, Settings]]:
+    deployment = main.deployment
+    narrows_weights = "fp8" in main.gpu.peak_tflops and deployment.layout.dtype in PLAIN_DTYPES
+    if narrows_weights:
         yield "FP8 weights, at some cost in accuracy", {"dtype": "fp8"}
     if not deployment.model.generates:
         return
     if deployment.layout.cache_dtype in PLAIN_DTYPES:
         yield "an FP8 cache, at some cost in accuracy", {"kv_dtype": "fp8"}
+        if narrows_weights:
+            yield "FP8 weights and cache, at some cost in accuracy", {"dtype": "fp8", "kv_dtype": "fp8"}
     drafter = "its own MTP layers" if deployment.model.drafts_itself else "an EAGLE head"
     yield f"speculation with {drafter}, if 70% of its tokens are accepted", _DRAFTING
     for backend, profile in PROFILES.items():
         if backend != deployment.server.backend:
-            yield f"{profile.name} as the engine", {"backend": backend}
+            yield f"another engine, {profile.name}", {"backend": backend}
     if deployment.server.ep > 1:
-        yield "balancing the experts' load", {"balanced_experts": True}
-    if pools[0].workload.sample.prefixes:
-        yield "a router that knows what is cached", {"router": "prefix_aware"}
+        yield "balancing the experts' load, as EPLB does", {"balanced_experts": True}
+
+
+def worth_saying(found: Iterable[Alternative]) -> list[Alternative]:
+    """The greatest saving first. Two changes together must save more than either alone."""
+    kept: list[Alternative] = []
+    for one in sorted(found, key=lambda one: (-round(one["saving"], 2), len(one["serving"]))):
+        if not any(other["serving"].items() < one["serving"].items() for other in kept):
+            kept.append(one)
+    return kept

@@ -15,6 +15,7 @@ from gpucast_planner.simulation.summary import REPLAY_ASSUMPTIONS, latencies, lo
 from gpucast_planner.sizing.costs import Accounts, Fleet, provisioned_w, rent
 from gpucast_planner.sizing.feasibility import reachable_workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
+from gpucast_planner.sizing.shared_gpus import SHARING_ASSUMPTION
 from gpucast_planner.spec.plan import Plan
 
 
@@ -31,25 +32,23 @@ def plan_fleet(plan: Plan, *, advises: bool = True) -> answers.FleetPlan:
         f"The objective is {plan.given.objective}. Pools are sized by replay with steps slowed by their "
         f"headroom, for a confidence of {plan.given.confidence:g}; the replay that is shown has none."
     )
+    advice = [
+        alternative
+        for workload, service in (services.items() if advises else ())
+        for alternative in alternatives(plan, service, [it for it in fleet.peak if it.workload is workload])
+    ]
     cost = accounts.usd_per_hour if plan.given.objective == "dollars" else planner.cost
     return {
         "plan": "fleet",
         **attainment,
         **_rent(accounts, fleet),
-        "pools": pools_json(plan, fleet.peak),
+        "pools": pools_json(plan, fleet.peak, accounts.usd_by_part(fleet)),
         "best_single_type": _single_type(accounts, single) if single else None,
         "saving": 1 - cost(fleet) / cost(single) if single and cost(single) else None,
-        "alternatives": [
-            alternative
-            for workload, service in services.items()
-            if advises
-            for alternative in alternatives(
-                plan, service, [it for it in fleet.peak if it.workload is workload]
-            )
-        ],
+        "alternatives": sorted(advice, key=lambda one: -one["saving"]),
         "solver_gap": fleet.gap,
         "provisioned_w": provisioned_w(fleet.peak, plan.site),
-        "carbon_kg_per_hour": plan.site.carbon_kg(mean_w / 1000, sum(pool.gpus for pool in fleet.peak)),
+        "carbon_kg_per_hour": plan.site.carbon_kg(mean_w / 1000, max(fleet.gpus())),
         **replays,
         "routing": list(_routes(fleet.peak)),
         **_day(plan, accounts, fleet),
@@ -66,7 +65,7 @@ def plan_replay(plan: Plan) -> answers.ReplayPlan:
         "plan": "replay",
         **attainment,
         **_rent(accounts, Fleet([pools])),
-        "pools": pools_json(plan, pools),
+        "pools": pools_json(plan, pools, accounts.usd_by_part(Fleet([pools]))),
         "provisioned_w": provisioned_w(pools, plan.site),
         **replays,
         **plan.explanation(),
@@ -74,7 +73,7 @@ def plan_replay(plan: Plan) -> answers.ReplayPlan:
 
 
 def _rent(accounts: Accounts, fleet: Fleet) -> answers.Rent:
-    return rent(sum(pool.gpus for pool in fleet.peak), accounts.usd_per_hour(fleet))
+    return rent(max(fleet.gpus()), accounts.usd_per_hour(fleet))
 
 
 def replayed(plan: Plan, pools: Sequence[Pool]) -> tuple[answers.Attainment, answers.Replays]:
@@ -84,6 +83,8 @@ def replayed(plan: Plan, pools: Sequence[Pool]) -> tuple[answers.Attainment, ans
     slowed = [replay(pool, headroom=True) for pool in pools]
     if any(pool.prefill for pool in pools):
         plan.assumptions.append(SPLIT_ASSUMPTION)
+    if any(pool.option.shared_by > 1 for pool in pools):
+        plan.assumptions.append(SHARING_ASSUMPTION)
     for one in replays:
         if one.served.overloaded:
             plan.warn(
@@ -158,8 +159,7 @@ def _day(plan: Plan, accounts: Accounts, fleet: Fleet) -> answers.DayPlan:
     if plan.given.daily_curve is None and not any(accounts.reserved(fleet, name) for name in accounts.prices):
         return {}
     plan.assumptions.append(
-        "Pools and the replay are those of the day's peak, and a pool's usd_per_hour is at the on-demand "
-        "price. The fleet's is the day's mean, with its reservations."
+        "Replicas and the replay are those of the day's peak. Dollars are the day's mean, with reservations."
     )
     used = [name for name in accounts.prices if any(fleet.gpus(name))]
     return {
@@ -173,7 +173,7 @@ def _day(plan: Plan, accounts: Accounts, fleet: Fleet) -> answers.DayPlan:
                 "level": pool.level,
                 "pool": at,
                 "gpu": pool.option.gpu.name,
-                "replicas": pool.replicas,
+                "replicas": pool.deployed,
             }
             for period, pools in enumerate(fleet.periods)
             for at, pool in enumerate(parts_of(pools))

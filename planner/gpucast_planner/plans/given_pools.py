@@ -65,11 +65,21 @@ def _pool(plan: Plan, settings: Mapping[str, object], place: str) -> _GivenPool:
             raise missing(f"{place}.speculative_tokens", "it goes with acceptance_rate")
         option = options_for(plan, service, prices)[0]
         if not serving.prefill:
-            return option, serving.replicas or 1, None
+            return option, _surviving(plan, serving.replicas, place), None
         splitting = splitting_for(plan, service, [option])
     except InputError as error:
         if error.field == "serving" or (error.field.startswith("serving.prefill") and "prefill" in own):
             raise error.about(place, error.field.replace("serving", place, 1)) from error
         raise
     reading = next(one for one in splitting.options if splitting.pairs(one, option))
-    return option, serving.replicas or 1, PrefillReplicas(reading, serving.prefill.replicas or 1)
+    prefill = PrefillReplicas(reading, _surviving(plan, serving.prefill.replicas, f"{place}.prefill"))
+    return option, _surviving(plan, serving.replicas, place), prefill
+
+
+def _surviving(plan: Plan, replicas: int | None, place: str) -> int:
+    """A given pool is replayed as it would be with its spares lost."""
+    if (left := (replicas or 1) - plan.given.spares) < 1:
+        raise InputError(
+            "spares", f"{place} has no replica left without {plan.given.spares} spares. Give fewer."
+        )
+    return left

@@ -6,6 +6,7 @@ Each kind imports its code when it is first planned, which keeps ``gpucast --hel
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +17,7 @@ from gpucast_planner.answers import plans as answers
 
 if TYPE_CHECKING:
     from gpucast_models.predictor import Predictor
-    from gpucast_planner.spec.plan import Plan, Progress
+    from gpucast_planner.spec.plan import Document, Plan, Progress
 
 
 class PlanKind(NamedTuple):
@@ -113,7 +114,7 @@ def answer_plan(
     ray_address: str | None = None,
 ) -> answers.AnyPlan:
     """The answer as plain data. Files that the plan names are found from ``folder``."""
-    from gpucast_planner.spec.plan import Plan
+    from gpucast_planner.spec.plan import Document, Plan
 
     if kind not in KINDS:
         raise InputError(
@@ -124,10 +125,21 @@ def answer_plan(
 
         if kind != "fleet":
             raise InputError("gpu_info", f"Measured throughputs (gpu_info) make a fleet plan, not {kind}.")
-        return plan_from_throughputs(document)
+        return _headed(plan_from_throughputs(document), Document())
     plan = Plan(document, predictor, folder, progress, ray_address)
     _check_serving_applies(kind, plan)
-    return KINDS[kind].make(plan)
+    for name in ("spares", "budget_usd_per_month") if kind not in ("fleet", "replay", "sweep") else ():
+        if getattr(plan.given, name):
+            plan.warn("unused_field", f"{name} was not used: only fleet, replay and sweep take it.")
+            plan.given = replace(plan.given, **{name: getattr(Document(), name)})
+    return _headed(KINDS[kind].make(plan), plan.given)
+
+
+def _headed(answer: answers.AnyPlan, given: Document) -> answers.AnyPlan:
+    from gpucast_planner.plans.headlines import headline
+
+    answer["headline"] = headline(answer, given)
+    return answer
 
 
 def _check_serving_applies(kind: str, plan: Plan) -> None:

@@ -18,7 +18,7 @@ from gpucast_planner.plans.given_pools import given_pools
 from gpucast_planner.simulation.pools import Pool, Replayed
 from gpucast_planner.simulation.replay import Served
 from gpucast_planner.simulation.summary import PEAK_WINDOW_S, latencies, load, timeline
-from gpucast_planner.sizing.costs import provisioned_w
+from gpucast_planner.sizing.costs import Accounts, Fleet, provisioned_w
 from gpucast_planner.sizing.feasibility import reachable_workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
 from gpucast_planner.spec.plan import Plan
@@ -121,7 +121,7 @@ def plan_power(plan: Plan) -> PowerPlan:
         "more_servers_share": best["gpus"] / trials[0]["gpus"] - 1 if best else None,
         "more_servers": best["servers"] - trials[0]["servers"] if best else None,
         "oversubscription": trials,
-        "pools": pools_json(plan, pools),
+        "pools": pools_json(plan, pools, Accounts(plan).usd_by_part(Fleet([pools]))),
         **replays,
         "timeline": timelines[max(passed - 1, 0)],
         **plan.explanation(),

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -12,8 +13,15 @@ from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import notices_in
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm_serving.answer import LlmInferenceAnswer
-from gpucast_planner.answers.plans import SearchPlan, ServingChoice, ServingFrontPoint, ServingPoint
+from gpucast_planner.answers.plans import (
+    Alternative,
+    SearchPlan,
+    ServingChoice,
+    ServingFrontPoint,
+    ServingPoint,
+)
 from gpucast_planner.export.pools import SPLIT_ASSUMPTION
+from gpucast_planner.plans.alternatives import untried_settings, worth_saying
 from gpucast_planner.simulation.closed_loops import ClosedLoop, Room, Rows
 from gpucast_planner.simulation.replica_options import (
     Option,
@@ -27,7 +35,7 @@ from gpucast_planner.simulation.served_model import usual_load
 from gpucast_planner.sizing.costs import Accounts
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.sections import declared
-from gpucast_planner.spec.serving import LAYOUT_FIELDS
+from gpucast_planner.spec.serving import LAYOUT_FIELDS, Settings
 from gpucast_planner.spec.slo import Slo, rounded_up
 
 _PREFILL_FINALISTS = 2
@@ -68,8 +76,7 @@ def plan_search(plan: Plan, wide: bool = True) -> SearchPlan:
         f"A replica is kept full: batch requests of {load['input_tokens']:,} tokens in and "
         f"{load['output_tokens']:,} out, in a steady state. Latencies are means. `gpucast plan fleet` sizes "
         "for arrivals and percentiles.",
-        f"The choice meets the SLO with headroom, for a confidence of {plan.given.confidence:g}. Accuracy "
-        "lost to a narrower dtype is not modelled.",
+        f"The choice meets the SLO with headroom, for a confidence of {plan.given.confidence:g}.",
         *[SPLIT_ASSUMPTION] * bool(kind.prefill),
     ]
     choice: ServingChoice = {
@@ -92,8 +99,38 @@ def plan_search(plan: Plan, wide: bool = True) -> SearchPlan:
         "configurations": len(table.cost),
         "choice": choice,
         "front": table.front(),
+        "alternatives": worth_saying(_alternatives(plan, slo, load, kind.option)) if wide else [],
         **plan.explanation(),
     }
+
+
+def _alternatives(plan: Plan, slo: Slo, load: Mapping[str, int], chosen: Option) -> Iterator[Alternative]:
+    """By the closed form, for one replica of the choice: as it is, and on half the GPUs if it shrinks."""
+    server, model = chosen.deployment.server, chosen.deployment.model
+    given = serving_of(plan, plan.only_service).settings[-1]
+
+    def cost(settings: Settings) -> tuple[float, int]:
+        with suppress(InputError):
+            option = chosen.with_settings(**settings) if settings else chosen
+            loop = ClosedLoop(option, load)
+            if loop.held and not option.deployment.profile.unsupported(option.gpu):
+                rows = loop.whole(1)
+                meets = slo.met_by(rows.ttft_ms * chosen.headroom, rows.tpot_ms * chosen.headroom)
+                return float(_cost(plan, rows).min(where=meets, initial=np.inf)), option.gpus
+        return math.inf, 0
+
+    before, _ = cost({})
+    halved = {"tp": server.tp // 2, "ep": max(server.ep // 2, 1)}
+    for words, change in untried_settings(chosen, given) if math.isfinite(before) else ():
+        may_halve = "dtype" in change and server.tp > 1 and "tp" not in given
+        after, gpus = min(map(cost, [change, {**change, **halved}] if may_halve else [change]))
+        if (saving := 1 - after / before) > doubt_among([chosen]):
+            name = model.name or model.model_type
+            yield Alternative(model=name, change=words, serving=dict(change), gpus=gpus, saving=saving)
+
+
+def _cost(plan: Plan, rows: Rows) -> Floats:
+    return rows.usd_per_million_tokens if plan.given.objective == "dollars" else rows.joules_per_token
 
 
 def _screened(
@@ -142,9 +179,7 @@ class _Table:
         self._doubt = np.array([doubt_among(kind.options) for kind in groups])[self._group]
         self._generates = self._kinds[0].option.deployment.model.generates
         self._is_kept = np.ones(len(self._group), dtype=bool)
-        self.cost = (
-            rows.usd_per_million_tokens if plan.given.objective == "dollars" else rows.joules_per_token
-        )
+        self.cost = _cost(plan, rows)
 
     def kind(self, at: int) -> _Kind:
         return self._kinds[self._group[at]]

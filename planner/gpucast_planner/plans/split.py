@@ -61,7 +61,9 @@ def plan_split(plan: Plan) -> SplitPlan:
         "throughput_per_dollar_ratio": _ratio(sides, "usd_per_hour"),
         "throughput_per_watt_ratio": _ratio(sides, "provisioned_w"),
         "comparison": sides,
-        "pools": pools_json(plan, [pool for pools in fleets for pool in pools]),
+        "pools": [
+            row for pools in fleets for row in pools_json(plan, pools, accounts.usd_by_part(Fleet([pools])))
+        ],
         **plan.explanation(),
     }
 

@@ -10,11 +10,11 @@ from gpucast_data.io.formatting import dollars, figure
 from gpucast_data.schema.answers import Answer, ErrorAnswer
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.rankings import Setup
+from gpucast_planner.export.words import layout_words
 from gpucast_planner.spec.sections import declared
 from gpucast_planner.spec.site import HOURS_A_MONTH
 
 SIZED_OPS = ("llm_inference", "llm_training")
-_UNSAID = {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "micro_batch": 1, "recompute": "none"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +69,8 @@ SizeMany = Callable[[Sequence[Wanted]], Sequence[Sized]]
 def setup_of(fitted: Fitted, answer: Mapping[str, Any], usd_per_gpu_hour: float | None) -> Setup:
     """The answer may have been made at another candidate's price."""
     gpus, cost, budget = answer["gpus"], answer["usd_per_million_tokens"], answer.get("budget")
-    ways = [
-        f"{value} replicas" if name == "replicas" else f"{name.replace('_', ' ')} {value}"
-        for name, value in fitted.layout.items()
-        if name != "gpus" and _UNSAID.get(name) != value
-    ]
+    replicas = fitted.layout.get("replicas")
+    ways = [*filter(None, (layout_words(fitted.layout), replicas and f"{replicas} replicas"))]
     setup = Setup(
         gpus=gpus,
         layout=dict(fitted.layout),

@@ -52,6 +52,11 @@ class Pool:
     def gpus(self) -> int:
         return sum(part.replicas * part.option.gpus for part in self.parts)
 
+    @property
+    def deployed(self) -> int:
+        """Its replicas and their spares."""
+        return self.replicas and self.replicas + self.workload.spares
+
     def at_level(self, level: float) -> "Pool":
         """With replicas in proportion to the traffic."""
         *reading, replicas = (math.ceil(part.replicas * (level / self.level) - 1e-9) for part in self.parts)
@@ -154,7 +159,7 @@ def replay(
     allowed = slo.allowed_misses * len(requests)
 
     def slowdown(part: Pool) -> float:
-        return part.option.headroom if headroom else 1
+        return (part.option.headroom if headroom else 1) * part.option.shared_by
 
     served = serve(
         pool.option,

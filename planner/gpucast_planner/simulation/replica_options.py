@@ -8,8 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from gpucast_data.gpus import Gpu
-from gpucast_data.llm import Architecture, resolve_model
-from gpucast_data.llm.architecture import PLAIN_DTYPES
+from gpucast_data.llm import resolve_model
 from gpucast_data.readers.prices import Price
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
@@ -28,6 +27,8 @@ MAX_OPTIONS = 2000
 # An engine with less cache than this is not worth a look.
 _LEAST_CACHE_TOKENS = 256
 _LEAST_DOUBT = 0.05
+# What the servers on a shared GPU take of its memory, together.
+_SHARED_MEMORY = 0.9
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,6 +38,8 @@ class Option:
     deployment: Deployment
     price: Price
     confidence: float
+    shared_by: int = 1
+    """The servers that take turns on its GPU."""
 
     @property
     def gpu(self) -> Gpu:
@@ -48,7 +51,7 @@ class Option:
 
     @property
     def usd_per_hour(self) -> float:
-        return self.gpus * self.price.usd_per_gpu_hour
+        return self.gpus / self.shared_by * self.price.usd_per_gpu_hour
 
     @property
     def limit_w(self) -> float:
@@ -69,13 +72,17 @@ class Option:
 
     def provisioned_w(self, site: Site) -> float:
         """At the wall, with every GPU at its power limit."""
-        return float(site.wall_w(self.gpu, self.limit_w, self.gpus))
+        return float(site.wall_w(self.gpu, self.limit_w, self.gpus)) / self.shared_by
 
     @cached_property
     def headroom(self) -> float:
         """Steps are this many times slower than predicted, at the plan's confidence."""
         low, high = self.deployment.interval
         return headroom(high if self.confidence > 0.5 else low, self.confidence)
+
+    @property
+    def has_cache(self) -> bool:
+        return bool(self.deployment.max_concurrency(_LEAST_CACHE_TOKENS))
 
     @property
     def max_batch(self) -> int:
@@ -91,6 +98,13 @@ class Option:
             deployment = Deployment(old.predictor, old.gpu, replace(old.server, **settings))
             self._variants[key] = replace(self, deployment=deployment)
         return self._variants[key]
+
+    def shared(self, servers: int) -> "Option":
+        """As one of so many on its GPU, with its part of the memory."""
+        if servers not in self._variants:
+            part = self.with_settings(gpu_memory_utilization=round(_SHARED_MEMORY / servers, 3))
+            self._variants[servers] = replace(part, shared_by=servers)
+        return self._variants[servers]
 
     def capped(self, share: float) -> "Option":
         """The same option, capped at a share of its power limit."""
@@ -150,7 +164,7 @@ def serving_of(plan: Plan, service: Service) -> Serving:
 def options_for(
     plan: Plan, service: Service, prices: Mapping[Gpu, Price], *, wide: bool = False
 ) -> list[Option]:
-    """Every option that starts. A ``wide`` search also tries FP8 and every pipeline."""
+    """Every option that starts. A ``wide`` search also tries every pipeline."""
     options = starting(plan, service, prices, serving_of(plan, service).settings, wide=wide)
     if unable := [gpu.name for gpu in prices if all(option.gpu != gpu for option in options)]:
         model = options[0].deployment.model
@@ -206,22 +220,19 @@ def starting(
     options: list[Option] = []
     refusals: list[InputError] = []
     for (gpu, price), settings in plan.counting("Listing options", [*product(prices.items(), given)]):
-        for dtype in _dtypes(model, gpu, wide) if settings.get("dtype") is None else [settings["dtype"]]:
-            fitting: list[Option] = []
-            for split in layouts_for(model, gpu, settings):
-                if fitting and not wide and split.pp > fitting[0].deployment.server.pp:
-                    continue
-                chosen: Any = {**settings, "dtype": dtype} | {it: getattr(split, it) for it in LAYOUT_FIELDS}
-                try:
-                    deployment = Deployment(plan.predictor, gpu, LlmServer(model=name, **chosen))
-                    _check_runs(deployment, is_first=not fitting)
-                except InputError as error:
-                    refusals.append(error)
-                else:
-                    fitting.append(
-                        Option(deployment=deployment, price=price, confidence=plan.given.confidence)
-                    )
-            options += fitting
+        fitting: list[Option] = []
+        for split in layouts_for(model, gpu, settings):
+            if fitting and not wide and split.pp > fitting[0].deployment.server.pp:
+                continue
+            chosen: Any = {**settings} | {it: getattr(split, it) for it in LAYOUT_FIELDS}
+            try:
+                deployment = Deployment(plan.predictor, gpu, LlmServer(model=name, **chosen))
+                _check_runs(deployment, is_first=not fitting)
+            except InputError as error:
+                refusals.append(error)
+            else:
+                fitting.append(Option(deployment=deployment, price=price, confidence=plan.given.confidence))
+        options += fitting
     if not options:
         # That the model does not fit says more than that one of the splits tried was a bad one.
         reason = next((one for one in reversed(refusals) if one.code == "does_not_fit"), refusals[0])
@@ -236,10 +247,6 @@ def _supported(plan: Plan, options: list[Option]) -> list[Option]:
     outcome = "It was left out." if current else "The plan is for an earlier release, and has no command."
     plan.notices += [Notice("unsupported", f"{reason} {outcome}") for reason in reasons.values() if reason]
     return current or options
-
-
-def _dtypes(model: Architecture, gpu: Gpu, wide: bool) -> list[str | None]:
-    return [None, "fp8"] if wide and model.dtype in PLAIN_DTYPES and "fp8" in gpu.peak_tflops else [None]
 
 
 def _check_runs(deployment: Deployment, *, is_first: bool) -> None:

@@ -38,6 +38,7 @@ class Workload:
     slo: Slo
     options: list[Option]
     splitting: Splitting
+    spares: int
 
     @cached_property
     def sample(self) -> Requests:
@@ -93,6 +94,7 @@ def read_workload(
             traffic=traffic,
             held_out=held_out,
             slo=slo,
+            spares=plan.given.spares,
             options=options,
             splitting=splitting_for(plan, service, options) if splits else Splitting(),
         )

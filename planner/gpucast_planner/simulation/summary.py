@@ -57,7 +57,8 @@ def _load_over(replays: Sequence[Replayed], site: Site, edges_s: Floats) -> tupl
     parts = [(part.pool, *part.over(edges_s)) for one in replays for part in one.parts]
     busy = sum(share * pool.gpus for pool, share, _ in parts) / sum(pool.gpus for pool, _, _ in parts)
     return np.minimum(busy, 1), np.sum(
-        [site.wall_w(pool.option.gpu, watts, pool.gpus) for pool, _, watts in parts], axis=0
+        [site.wall_w(pool.option.gpu, watts, pool.gpus) / pool.option.shared_by for pool, _, watts in parts],
+        axis=0,
     )
 
 

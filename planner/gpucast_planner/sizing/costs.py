@@ -29,9 +29,10 @@ class Fleet:
     def peak(self) -> list[Pool]:
         return max(self.periods, key=lambda pools: pools[0].level)
 
-    def gpus(self, name: str) -> list[int]:
+    def gpus(self, name: str | None = None) -> list[int]:
+        """In each part of the day, with spares: those of one type, or all."""
         return [
-            sum(part.gpus for part in parts_of(pools) if part.option.gpu.name == name)
+            round(sum(_gpus(part) for part in parts_of(pools) if name in (None, part.option.gpu.name)))
             for pools in self.periods
         ]
 
@@ -48,7 +49,7 @@ class Accounts:
         self.prices = {gpu.name: price for gpu, price in plan.prices.items()}
         self._site, self._objective = plan.site, plan.given.objective
         self._budget_w = plan.given.power_budget_w
-        self._available = plan.available
+        self._budget_usd, self._available = plan.given.budget_usd_per_month, plan.available
         self._dollars_weight = 1 if self._objective == "dollars" else _TIE_BREAK
 
     def reserved(self, fleet: Fleet, name: str) -> int:
@@ -59,11 +60,20 @@ class Accounts:
         used = dict.fromkeys(part.option.gpu.name for part in parts_of(fleet.peak))
         return sum(self._usd_for(fleet, name, self.reserved(fleet, name)) for name in used)
 
+    def usd_by_part(self, fleet: Fleet) -> list[float]:
+        """What each of the pools' parts bears of ``usd_per_hour``, by the hours of its GPUs."""
+        found = []
+        for through_the_day in zip(*map(parts_of, fleet.periods), strict=True):
+            name = through_the_day[0].option.gpu.name
+            share = sum(map(_gpus, through_the_day)) / sum(fleet.gpus(name))
+            found.append(share * self._usd_for(fleet, name, self.reserved(fleet, name)))
+        return found
+
     def cost(self, fleet: Fleet, gpus_w: Mapping[Option, float] | None = None) -> float:
         """A fleet's cost by the objective. ``gpus_w`` is what one replica draws, by default its limit."""
         pools = [part for pools in fleet.periods for part in parts_of(pools)]
         footprint = sum(
-            pool.replicas * self.footprint(pool.option, (gpus_w or {}).get(pool.option)) for pool in pools
+            pool.deployed * self.footprint(pool.option, (gpus_w or {}).get(pool.option)) for pool in pools
         )
         return footprint / len(fleet.periods) + self._dollars_weight * self.usd_per_hour(fleet)
 
@@ -75,7 +85,8 @@ class Accounts:
         """What the objective counts beside dollars: one replica's watts, or its grams of carbon an hour."""
         wall_w = float(self._site.wall_w(option.gpu, gpus_w or option.limit_w, option.gpus))
         carbon_g = 1000 * self._site.carbon_kg(wall_w / 1000, option.gpus)
-        return {"dollars": _TIE_BREAK_USD * option.gpus, "watts": wall_w, "carbon": carbon_g}[self._objective]
+        each = {"dollars": _TIE_BREAK_USD * option.gpus, "watts": wall_w, "carbon": carbon_g}
+        return each[self._objective] / option.shared_by
 
     def supply(self, limited: bool) -> Supply:
         weight = self._dollars_weight
@@ -90,7 +101,13 @@ class Accounts:
     def breach(self, fleet: Fleet, called: str = "The best fleet") -> InputError | None:
         """An error that names the limits that a fleet is over, or None."""
         gpus = {name: max(fleet.gpus(name)) for name in self._available}
-        return self.breach_by(gpus, provisioned_w(fleet.peak, self._site), called)
+        if breach := self.breach_by(gpus, provisioned_w(fleet.peak, self._site), called):
+            return breach
+        usd = self.usd_per_hour(fleet) * HOURS_A_MONTH - 1e-6
+        if usd <= (self._budget_usd or math.inf):
+            return None
+        text = f"{called} costs ${math.ceil(usd):,} a month, and the budget is ${self._budget_usd:,.10g}."
+        return InputError("budget_usd_per_month", text, "over_limit")
 
     def breach_by(self, gpus: Mapping[str, int], wall_w: float, called: str) -> InputError | None:
         over = [
@@ -111,10 +128,14 @@ class Accounts:
         return reserved * (price.reserved_usd_per_gpu_hour or 0) + on_demand * price.usd_per_gpu_hour
 
 
+def _gpus(part: Pool) -> float:
+    return part.deployed * part.option.gpus / part.option.shared_by
+
+
 def rent(gpus: int, usd_per_hour: float) -> Rent:
     return {"gpus": gpus, "usd_per_hour": usd_per_hour, "usd_per_month": usd_per_hour * HOURS_A_MONTH}
 
 
 def provisioned_w(pools: Sequence[Pool], site: Site) -> float:
     """At the wall, with every GPU at its power limit."""
-    return sum(pool.replicas * pool.option.provisioned_w(site) for pool in parts_of(pools))
+    return sum(pool.deployed * pool.option.provisioned_w(site) for pool in parts_of(pools))

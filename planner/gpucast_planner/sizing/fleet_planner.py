@@ -10,6 +10,7 @@ from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.sizing.costs import Accounts, Fleet
 from gpucast_planner.sizing.mix import solve_mix
 from gpucast_planner.sizing.pool_sizes import doubt_of
+from gpucast_planner.sizing.shared_gpus import Sharing
 from gpucast_planner.sizing.workload_search import WorkloadSearch
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.serving import MAX_REPLICAS
@@ -24,6 +25,7 @@ class FleetPlanner:
         self.accounts, self._plan = Accounts(plan), plan
         self._levels = [scale * level for level in plan.levels]
         self.searches = {workload: WorkloadSearch(plan, workload, self._levels) for workload in workloads}
+        self._sharing = Sharing({workload: search.sizes for workload, search in self.searches.items()})
 
     def best(self) -> tuple[Fleet, Fleet | None]:
         """The best fleet, and the best of one GPU type if any is within the limits."""
@@ -36,10 +38,13 @@ class FleetPlanner:
                 "ran alone would. Raise slo.ttft_ms or slo.tpot_ms a little, or lower slo.attainment.",
                 "slo_unreachable",
             )
-        if (breach := self.accounts.breach(best)) and (best := self.settled(names)) is None:
-            raise InputError(breach.field, f"No fleet within the limits holds the SLO. {breach}", breach.code)
-        assert best
-        best = self._through_the_day(best)
+        best = self._through_the_day(self._shared(best, names))
+        if breach := self.accounts.breach(best):
+            within = self.settled(names)
+            best = self._through_the_day(self._shared(within, names)) if within else best
+            if self.accounts.breach(best):
+                message = f"No fleet within the limits holds the SLO. {breach}"
+                raise InputError(breach.field, message, breach.code)
         if len({part.option.gpu for part in parts_of(best.peak)}) == 1:
             return best, best
         single = self._of_one_type(names)
@@ -89,8 +94,22 @@ class FleetPlanner:
             return None
         best = None
         for gpus in [names] if len(self.searches) == 1 else ([name] for name in names):
-            best = self.plain(gpus, self.accounts.cost(best) if best else math.inf) or best
+            ceiling = self.accounts.cost(best) if best else math.inf
+            found = self.plain(gpus, math.inf if self._may_share else ceiling)
+            if found and self.accounts.cost(found := self._shared(found, gpus)) < ceiling:
+                best = found
         return best
+
+    @property
+    def _may_share(self) -> bool:
+        return len(self.searches) > 1 and self._plan.given.share_gpus
+
+    def _shared(self, fleet: Fleet, gpus: Collection[str]) -> Fleet:
+        """With small models on one GPU, where that saves and breaks no limit that the fleet was within."""
+        if not self._may_share:
+            return fleet
+        shared = Fleet.scheduled(self._sharing.cheapest(fleet.peak, gpus), self._levels, fleet.gap)
+        return fleet if self.accounts.breach(shared) and not self.accounts.breach(fleet) else shared
 
     def _solved_together(self, gpus: Collection[str], rival: Fleet | None, *, limited: bool) -> Fleet | None:
         """A mix for all the workloads at once, if it beats the rival: clearly so, if it has more pools."""
@@ -128,7 +147,7 @@ class FleetPlanner:
         return Fleet(periods, fleet.gap)
 
     def _resized(self, pool: Pool, peak: Pool, peaks: Sequence[Pool]) -> Pool:
-        if pool == peak or not pool.level:
+        if pool == peak or not pool.level or pool.option.shared_by > 1:
             return pool
         sizes = self.searches[pool.workload].sizes
         # It may let as many miss as at the peak, and its part of what the workload's pools leave there.

@@ -58,8 +58,13 @@ class WorkloadSearch:
     def _cheapest(self, candidates: Sequence[Candidate], ceiling: float, beside: Beside) -> list[Pool] | None:
         def within_limits(candidate: Candidate, ceiling: float, proven: bool) -> list[Pool] | None:
             pools = candidate(ceiling, proven)
-            is_over = pools and beside is not None and self.sizes.accounts.breach(Fleet([[*beside, *pools]]))
-            return None if is_over else pools
+            if not pools or beside is None:
+                return pools
+            return (
+                None
+                if self.sizes.accounts.breach(Fleet.scheduled([*beside, *pools], self.sizes.levels))
+                else pools
+            )
 
         return self.sizes.cheapest([partial(within_limits, one) for one in candidates], ceiling)
 

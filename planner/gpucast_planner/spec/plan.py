@@ -77,6 +77,11 @@ class Document(Service):
         maximum=0.99,
     )
     power_budget_w: float | None = declare("number", "The most power at the wall.", None, maximum=1e11)
+    budget_usd_per_month: float | None = declare(
+        "number", "The most that a fleet may cost.", None, minimum=0.01, maximum=1e13
+    )
+    spares: int = size("Replicas that each pool can lose and still hold the SLO.", 0, minimum=0, maximum=1000)
+    share_gpus: bool = declare("boolean", "Whether small models may share a GPU.", True)
     daily_curve: Any = nested("Multiples of the traffic, for equal parts of the day.")
     site: Any = nested("Hosts, cooling, electricity and carbon.")
     training: Any = nested("For search: a training job, in the place of traffic.")
