@@ -1,6 +1,7 @@
 """Checking the parts of a plan. Each error names its place, such as ``slo.ttft_ms``."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -96,6 +97,8 @@ def typed(value: object, field: Field) -> object:
     """``$2.49``, ``95%`` and ``1,000`` as the numbers that they spell."""
     if not isinstance(value, str) or field.type not in ("integer", "number"):
         return value
+    if re.fullmatch(r"\$[1-9]\d{0,2},\d{3}", value):  # Cents have two digits.
+        value = value.replace(",", "")
     is_percent = value.endswith("%") and field.maximum <= 100
     try:
         number = typed_number(
