@@ -9,7 +9,7 @@
 from gpucast._answer_types import AnyAnswer
 from gpucast._api import Model, load_model, predict, predict_many
 from gpucast._client import Client, ServiceError
-from gpucast._cluster_api import cluster_report
+from gpucast._cluster_api import cluster_report, cluster_serving
 from gpucast._compiled_api import predict_compiled
 from gpucast._plan_api import plan
 from gpucast._rank_api import rank
@@ -47,6 +47,7 @@ __all__ = [
     "ServiceError",
     "__version__",
     "cluster_report",
+    "cluster_serving",
     "load_model",
     "plan",
     "predict",

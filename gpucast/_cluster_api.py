@@ -6,11 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from gpucast._api import Model, _shipped
 from gpucast._display import displayed
 
 if TYPE_CHECKING:
     from gpucast_data.readers.cluster.reading import Cluster
     from gpucast_planner.cluster.report_types import ClusterReport
+    from gpucast_planner.cluster.serving_types import ClusterServing
 
 _File = str | os.PathLike[str] | bytes
 
@@ -29,6 +31,22 @@ class ClusterArguments(TypedDict, total=False):
     days: float | None
     until: str | None
     hide_names: bool | None
+
+
+class ServingArguments(ClusterArguments, total=False):
+    """The options of ``gpucast cluster serving``."""
+
+    ttft_ms: float | None
+    tpot_ms: float | None
+    attainment: float | None
+    deployment: str | None
+    llm: str | os.PathLike[str] | Mapping[str, Any] | None
+    dtype: str | None
+    tp: int | None
+    pp: int | None
+    ep: int | None
+    max_batch: int | None
+    rate_rps: float | None
 
 
 def cluster_report(
@@ -56,6 +74,38 @@ def cluster_report(
 
     table = requested_prices(prices, shipped_prices(), local=True)
     return displayed(report.cluster_report(cluster_from(**cluster), table))
+
+
+def cluster_serving(
+    *,
+    prices: Mapping[str, object] | str | os.PathLike[str] | None = None,
+    model: Model | None = None,
+    **given: Unpack[ServingArguments],
+) -> ClusterServing:
+    """vLLM deployments' traffic, headroom and cheapest fleets, as ``gpucast cluster serving --json`` says.
+
+    Parameters
+    ----------
+    prices
+        As for :func:`cluster_report`. Those GPUs are the candidates.
+    model
+        From :func:`load_model`. By default the shipped one.
+    **given
+        ``metrics`` or ``prometheus``, the SLO's ``ttft_ms`` and ``tpot_ms``, and what the metrics leave open,
+        such as ``gpu``. A deployment's ``missing`` names what it still needs.
+    """
+    from gpucast_data.fields import checked, fields_of, refuse_unknown
+    from gpucast_data.readers.prices import requested_prices
+    from gpucast_planner.cluster import serving
+    from gpucast_planner.cluster.serving_types import ServingOptions
+
+    fields, predictor = fields_of(ServingOptions), (model or _shipped())._predictor
+    refuse_unknown(given, list(ServingArguments.__annotations__), "cluster_serving")
+    options = ServingOptions(**checked(fields, given, "cluster_serving"))
+    table = requested_prices(prices, predictor.prices, local=True)
+    reading: Any = {name: it for name, it in given.items() if name not in fields}
+    cluster = cluster_from(serving=True, **reading)
+    return displayed(serving.cluster_serving(cluster, options, predictor, table)[0])
 
 
 def cluster_from(*, serving: bool = False, **given: Unpack[ClusterArguments]) -> Cluster:

@@ -3,6 +3,7 @@
 import typer
 
 from gpucast.cli.cluster_report import report
+from gpucast.cli.cluster_serving import serving
 from gpucast_data.readers.cluster.exports import EXPORTS
 
 app = typer.Typer(
@@ -11,6 +12,7 @@ app = typer.Typer(
     "\b\nExample:\n  gpucast cluster report --jobs examples/made-up-jobs.txt --report report.html",
 )
 app.command()(report)
+app.command()(serving)
 
 
 @app.command()
