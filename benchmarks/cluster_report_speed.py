@@ -61,7 +61,7 @@ def main(count: int) -> None:
         report_s, report_gib = measured("-m", "gpucast", *report)
         print(f"{count:,} jobs, {Path(jobs).stat().st_size / 2**20:,.0f} MiB")
     print(f"pandas.read_csv  {pandas_s:5.1f} s  {pandas_gib:.2f} GiB")
-    print(f"cluster report   {report_s:5.1f} s  {report_gib:.2f} GiB  {report_s / pandas_s:.1f} times as long")
+    print(f"cluster report   {report_s:5.1f} s  {report_gib:.2f} GiB  {report_s / pandas_s:.1f} times")
     if report_s > MOST_RATIO * pandas_s or report_gib > MOST_GIB:
         sys.exit(f"The limits are {MOST_RATIO} times as long, and {MOST_GIB} GiB.")
 

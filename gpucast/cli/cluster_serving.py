@@ -77,7 +77,7 @@ def serving(
         _print(answer)
         if plan:
             how = f" --model {out}" if out else ", which is calibrated only if you save a bundle with --out"
-            print_table([(f"\nWrote the plan. Run: gpucast plan fleet {plan}{how}".strip(),)])
+            print_sentences("Wrote the plan", [f"Run: gpucast plan fleet {plan}{how}"])
 
     return (lambda: print_json(answer)) if as_json else show
 
@@ -94,7 +94,7 @@ def _print(answer: ClusterServing) -> None:
 
 def _rows(it: ServedDeployment) -> Iterator[tuple[str, str]]:
     servers = _servers(it["replicas"], it["gpus_per_replica"], it["gpu"])
-    yield "Runs on", servers + (f", ${it['usd_per_hour']:,.2f} an hour" if it["usd_per_hour"] else "")
+    yield "Runs on", servers + _rent(it["usd_per_hour"])
     yield "Traffic", _load(it["traffic"])
     if peak := it["peak"]:
         yield "Peak", f"{_load(peak)} ({peak['duration_s']:,.0f} s from {peak['start']})"
@@ -109,13 +109,18 @@ def _rows(it: ServedDeployment) -> Iterator[tuple[str, str]]:
     else:
         yield "Headroom", "not known" + (f": give {', '.join(it['missing'])}" if it["missing"] else "")
     if needed := it["replicas_needed"]:
-        yield "Needs", _servers(needed, it["gpus_per_replica"], it["gpu"])
+        usd = it["usd_per_hour"] and it["usd_per_hour"] * needed / it["replicas"]
+        yield "Needs", _servers(needed, it["gpus_per_replica"], it["gpu"]) + _rent(usd)
     if fleet := it["cheapest"]:
         pools = (
             f"{_servers(pool['replicas'], pool['gpus_per_replica'], pool['gpu'])} ({pool['basis']})"
             for pool in fleet["pools"]
         )
-        yield "Cheapest", f"{' and '.join(pools)}, ${fleet['usd_per_hour']:,.2f} an hour"
+        yield "Cheapest", " and ".join(pools) + _rent(fleet["usd_per_hour"])
+
+
+def _rent(usd_per_hour: float | None) -> str:
+    return f", ${usd_per_hour:,.2f} an hour" if usd_per_hour else ""
 
 
 def _servers(replicas: int, gpus: int | None, gpu: str | None) -> str:

@@ -247,7 +247,15 @@ class _Study:
         self.progress("Calibrating", 0, 1)
         fields, readings = loads[-1]
         slowdown = readings["tpot_ms"] / self._latency(self.plain, fields)["value"]
+        if self.setup.is_inferred and not 1 / _UNLIKE < slowdown < _UNLIKE:
+            self.setup.missing.append("tp")
+            self.answer["gpus_per_replica"] = self.answer["usd_per_hour"] = self.answer["plan"] = None
+            message = (
+                "Its cache fits a layout that its latencies do not. Check llm and gpu, and give tp and dtype."
+            )
+            raise InputError("tp", message, "deployment_unknown")
         if not _LEAST_SLOWDOWN < slowdown < _MOST_SLOWDOWN:
+            self.answer["gpus_per_replica"] = self.answer["usd_per_hour"] = self.answer["plan"] = None
             raise InputError(
                 "tp",
                 f"Its tokens take {slowdown:.2f} times as long as predicted, so it is hardly this model, GPU "
@@ -271,20 +279,27 @@ class _Study:
 
     def _find_limits(self, replayer: Replayer, measured_slowdown: float) -> None:
         replicas, peak_rps = self.observed.replicas, self.load["rate_rps"]
-        first_rps = replayer.max_rate_rps(replicas, 1, self.rate_rps, 2)
+        first_rps = replayer.max_rate_rps(replicas, 1, self.rate_rps, 2, 1.03)
         running = replayer.running(replicas, first_rps) if first_rps else 0
         at_limit = lengths_of(self.load) | {"concurrency": round(running) + 1}
         near, plain = (self._latency(it, at_limit) for it in (self.calibrated, self.plain))
         # A calibration fades away from the measured loads, but a slow server does not grow quick there.
-        is_faded = near["value"] * _LEAST_DOUBT < measured_slowdown * plain["value"] and measured_slowdown > 1
-        central = measured_slowdown * plain["value"] / near["value"] if is_faded else 1
+        lost = measured_slowdown * plain["value"] / near["value"]
+        central = lost if (is_faded := min(lost, measured_slowdown) > 1.02) else 1
         slowest = max(near["high"] / near["value"], central * _LEAST_DOUBT**2)
         fastest = min(near["low"] / near["value"], 1 / _LEAST_DOUBT)
-        value = replayer.max_rate_rps(replicas, central, first_rps / central) if is_faded else first_rps
-        low = min(replayer.max_rate_rps(replicas, slowest, value * central / slowest), value) if value else 0
-        high = max(replayer.max_rate_rps(replicas, fastest, value * central / fastest), value)
+        value = first_rps and (
+            replayer.max_rate_rps(replicas, central, first_rps / central, 1.06, 1.03)
+            if is_faded
+            else first_rps
+        )
         if peak_rps:
             self._check_peak(replayer, peak_rps, value)
+        ends = [
+            replayer.max_rate_rps(replicas, it, (value or self.rate_rps) * (central / it) ** 1.3, 1.09, 1.1)
+            for it in (slowest, fastest)
+        ]
+        low, high = min(ends[0], value), max(ends[1], value)
         self.answer["max_rate_rps"] = {"value": value, "low": low, "high": high}
         more = [rps / self.rate_rps - 1 for rps in (value, low, high)]
         self.answer["headroom"] = {"value": more[0], "low": more[1], "high": more[2]}

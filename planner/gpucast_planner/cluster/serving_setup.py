@@ -39,6 +39,8 @@ class Setup:
     """The settings that go with the model to any GPU."""
     layout: dict[str, Any] | None = None
     """Those of today's replicas."""
+    is_inferred: bool = False
+    """Only the cache's size speaks for a split or a format, and it could do so by chance."""
     missing: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
@@ -142,6 +144,7 @@ def _find_layout(
     matching = [one for one in tried if abs(excess[one]) <= _CACHE_DOUBT and not is_set]
     if len({one.server.tp for one in matching}) == 1:
         found = matching[0]
+        setup.is_inferred = found.server.dtype != own or (found.server.tp > 1 and not told_tp)
         setup.assumptions.append(
             f"Its cache of {tokens:,.0f} tokens is that of {found.layout.dtype} weights with tp "
             f"{found.server.tp} and pp {pp} on {gpu.name}."

@@ -157,7 +157,7 @@ def lengths_of(load: ObservedLoad) -> dict[str, Any]:
     return {
         "input_tokens": max(round(load["input_tokens"]), 1),
         "output_tokens": max(round(load["output_tokens"]), 1),
-        "prefix_cache_hit_rate": round(load["prefix_cache_hit_rate"], 3),
+        "prefix_cache_hit_rate": round(load["prefix_cache_hit_rate"], 2),
     }
 
 
