@@ -40,6 +40,7 @@ def test_it_runs_without_a_warning_and_leaves_no_file(path, tmp_path, monkeypatc
     monkeypatch.delenv("MPLBACKEND", raising=False)
     folder = tmp_path / "notebooks"
     folder.mkdir()
+    (tmp_path / "examples").symlink_to(path.parents[1] / "examples")
     notebook = nbformat.read(path, 4)
     stored_plots = plots_in(notebook)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(folder)}}).execute()

@@ -63,6 +63,8 @@ def prometheus(program, vllm_pages, tmp_path_factory):
     subprocess.run([program("promtool"), *load], cwd=folder, check=True, capture_output=True)
     (folder / "prometheus.yml").write_text("global: {query_log_file: queries}\n")
     flags = [
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
         "--web.listen-address=127.0.0.1:0",
         "--storage.tsdb.retention.time=100y",
         "--query.max-samples=4000",

@@ -88,6 +88,8 @@ class Prometheus:
         step_s = _FINEST_STEP_S * math.ceil(
             (end_s - start_s + 1) * series.max() / exporter.samples / _FINEST_STEP_S
         )
+        if step_s > 2 * _FINEST_STEP_S:  # In step with the scrapes, or counters would seem to grow unevenly.
+            step_s = 60 * math.ceil(step_s / 60)
         points = int(np.clip(_PAGE_SAMPLES // series.max(), 1, _PAGE_POINTS))
         coarse_s = step_s * math.ceil((end_s - start_s + 1) / _COARSE_POINTS / step_s)
         queries = [
