@@ -24,7 +24,9 @@ class Replayer:
         self, deployment: Deployment, traffic: SteadyTraffic, slo: Slo, tell: Callable[[], None]
     ) -> None:
         # A GPU with no price has a limit all the same.
-        self._option = Option(deployment=deployment, price=Price(usd_per_gpu_hour=1, source=""), confidence=0.5)
+        self._option = Option(
+            deployment=deployment, price=Price(usd_per_gpu_hour=1, source=""), confidence=0.5
+        )
         self._traffic, self._slo, self._tell = traffic, slo, tell
 
     def served(
