@@ -16,8 +16,13 @@ HEADLINES = {
     "Attention, unseen shapes": "attention_unseen_shapes_mean",
     "MoE, unseen shapes": "moe_unseen_shapes_mean",
     "bf16 GEMM, unseen GPU, averaged over GPUs": "gemm_bf16_unseen_gpu_mean_over_gpus",
-    "H200 GEMM power, unseen shapes": "gemm_h200_power_mean",
-    "The same, median": "gemm_h200_power_median",
+}
+POWER = {
+    "unseen_gpu": ("unseen GPU", ["gemm", "attention", "mla", "moe", "whole job"]),
+    "unseen_gpu_low_answers": ("answers under 70%", ["gemm", "attention"]),
+    "unseen_gpu_below_the_limit": ("readings under 90%", ["gemm"]),
+    "unseen_gpu_all_readings": ("untrusted", ["gemm"]),
+    "unseen_shapes": ("unseen shapes", ["gemm"]),
 }
 SERVING_READINGS = {
     "tpot_ms": "TPOT",
@@ -72,11 +77,13 @@ def stored_scores(bundle):
         yield ("Kernels", "what", "", name), bundle.scores["headline"], {"gpucast": key}
     for group in bundle.scores["groups"]:
         split = {"unseen_shapes": "unseen shapes", "unseen_gpu": "unseen GPU"}.get(group["split"])
-        if split and (group["dtype"], group["gpu"]) == ("all", "all"):
-            if group["target"] == "runtime":
-                yield ("Runtime", split, "", group["op"]), group, KERNEL_ERRORS | BASELINES
-            elif group["target"] == "power":
-                yield ("Power", "", "", f"{group['op']}, {split}"), group, KERNEL_ERRORS
+        if split and (group["target"], group["dtype"], group["gpu"]) == ("runtime", "all", "all"):
+            yield ("Runtime", split, "", group["op"]), group, KERNEL_ERRORS | BASELINES
+    power = bundle.parts["power"].scores
+    for key, (title, ops) in POWER.items():
+        for op in ops:
+            scores = power[key][op]
+            yield ("Power", "", "", f"{op}, {title}"), scores.get("all", scores), KERNEL_ERRORS
     serving, training, pytorch, compiled = (
         bundle.parts[name].scores for name in ("llm_inference", "llm_training", "pytorch", "compiled")
     )
