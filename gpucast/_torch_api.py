@@ -17,13 +17,14 @@ def predict_module(
     training: bool = False,
     optimizer: str = "adamw",
     autocast: Any = None,
+    compile: bool = False,
     tf32: bool = False,
     power_limit_w: float | None = None,
     sm_clock_mhz: float | None = None,
     save_trace: str | os.PathLike[str] | None = None,
     model: Model | str | os.PathLike[str] | None = None,
 ) -> ModuleAnswer:
-    """Predict one eager step of a PyTorch model, without running it.
+    """Predict one step of a PyTorch model, without running it.
 
     Parameters
     ----------
@@ -38,6 +39,8 @@ def predict_module(
         Cost the backward pass and an optimizer too: adamw, adam, sgd_momentum, sgd or none.
     autocast
         ``"bf16"`` or ``"fp16"``, or the torch dtype.
+    compile
+        Cost it under ``torch.compile`` in its default mode. Nothing is really compiled.
     tf32
         Whether fp32 matrix products may use TF32.
     save_trace
@@ -63,7 +66,7 @@ def predict_module(
     from gpucast_models.workloads.torch.workload import answer_for
 
     given = {"training": training, "optimizer": optimizer, "autocast": autocast and str(autocast)}
-    given |= {"tf32": tf32, "power_limit_w": power_limit_w, "sm_clock_mhz": sm_clock_mhz}
+    given |= {"compile": compile, "tf32": tf32, "power_limit_w": power_limit_w, "sm_clock_mhz": sm_clock_mhz}
     step, settings = declared(TracedStep, given), declared(TorchSettings, given)
     found, notices = parse_gpu(gpu)
     loaded = model if isinstance(model, Model) else _shipped() if model is None else load_model(model)

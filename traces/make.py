@@ -2,8 +2,8 @@
 
     python traces/make.py DATA_FOLDER SET...
 
-The sets timm_inference, timm_training and timm_memory need timm, and so an environment with a torchvision
-that matches its torch. neusight and energaizer need transformers. Networks are chosen by a hash of their
+The sets whose names start with timm need timm, and so an environment with a torchvision that matches
+its torch. neusight and energaizer need transformers. Networks are chosen by a hash of their
 names, never by their error. A set goes on from the traces that it has: delete its file to start again.
 """
 
@@ -26,7 +26,14 @@ from gpucast_models.workloads.torch.library import FOLDER, keys_of
 from gpucast_models.workloads.torch.tracing.as_on_gpu import Unfilled
 from gpucast_models.workloads.torch.tracing.step import trace_module, users_code
 
-COUNTS = {"timm_inference": 225, "timm_training": 40, "timm_memory": 160, "mlp": 240, "cnn": 240}
+COUNTS = {
+    "timm_inference": 225,
+    "timm_training": 40,
+    "timm_compiled": 120,
+    "timm_memory": 160,
+    "mlp": 240,
+    "cnn": 240,
+}
 
 
 def drawn(names, count):
@@ -49,6 +56,17 @@ def timm_steps(paths, training):
         rows = one_of(runs[runs["model"] == model], "size")
         for key, row in zip(keys_of(rows), rows.itertuples(), strict=True):
             yield key, step, builders.timm_network, (model, row.batch, row.size, training, not training)
+
+
+def timm_compiled(paths):
+    """Some of the networks of timm_inference, at the same sizes."""
+    eager = {tuple(key.split()[:2]) for key, *_ in timm_steps(paths, training=False)}
+    runs = whole_jobs.load_timm_runs(paths, compiled=True)
+    runs = runs[[(row.model, str(row.size)) in eager for row in runs.itertuples()]]
+    runs = runs[runs["model"].isin(drawn(runs["model"], COUNTS["timm_compiled"]))]
+    step = TracedStep(autocast="fp16", compile=True)
+    for key, row in zip(keys_of(runs), runs.itertuples(), strict=True):
+        yield key, step, builders.timm_network, (row.model, row.batch, row.size, False, True)
 
 
 def timm_memory(paths):
@@ -94,6 +112,7 @@ def write_families(paths):
 SETS = {
     "timm_inference": lambda paths: timm_steps(paths, training=False),
     "timm_training": lambda paths: timm_steps(paths, training=True),
+    "timm_compiled": timm_compiled,
     "timm_memory": timm_memory,
     "synthetic": synthetic,
     "neusight": neusight,

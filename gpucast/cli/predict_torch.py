@@ -36,6 +36,7 @@ Example:
   gpucast predict torch my_models:resnet --inputs 64x3x224x224 --gpu l40s --training --autocast bf16
   gpucast predict torch model.pt2 --gpu h100-sxm --save-trace model.json
   gpucast predict torch model.json --gpu t4
+  gpucast predict torch my_models:resnet --inputs 64x3x224x224 --gpu l4 --compile
   gpucast predict torch train.py:build --gpu l4 --training --save-profile job.json --steps 20000"""
 
 
@@ -101,6 +102,7 @@ def _show(answer: ModuleAnswer) -> None:
         ("parameters", f"{answer['parameters']:,}"),
         ("kernels", phases),
         ("launching them", f"{quantity(answer['host_ms'], TIME_MS)} for {answer['kernels']:,}"),
+        ("starting and waiting", quantity(answer["wait_ms"], TIME_MS)),
         *(
             (f"memory: {name.replace('_', ' ')}", quantity(cast(int, size), BYTES))
             for name, size in answer["memory_breakdown"].items()

@@ -17,6 +17,7 @@ _FILES = {
     "llm-d-planner": ("vllm_memory.csv",),
     "training": ("training.csv",),
     "timm": ("benchmark-*.csv",),
+    "kernelbench": ("timings.csv",),
     "gpumemnet": ("timm.csv", "synthetic.csv"),
 }
 
@@ -58,17 +59,16 @@ def load_clock_runs(paths: Sequence[Path]) -> ClockRuns | None:
     return ClockRuns(tables[0].assign(gpu=gpu_names(tables[0]["gpu"])), tables[1]) if tables else None
 
 
-# The eager files. Those of compiled models end in -dynamo.
-_TIMM_FILE = re.compile(r"benchmark-(infer|train)-amp-n[chw]+-pt\d+-cu\d+-(?:rtx)?(\d{4})\.csv(?:\.gz)?")
+_TIMM_FILE = re.compile(r"benchmark-(infer|train)-amp-n[chw]+-pt\d+-cu\d+-(?:rtx)?(\d{4})(-dynamo)?\.csv(?:\.gz)?")
 # Upstream says only "A100-40GB". The PCIe card has the same memory, bandwidth and peak rates.
 _GPUMEMNET_GPU = "a100-sxm-40gb"
 
 
-def load_timm_runs(paths: Sequence[Path]) -> pd.DataFrame | None:
-    """Eager steps under fp16 autocast. Training is channels-last, with SGD and momentum."""
+def load_timm_runs(paths: Sequence[Path], *, compiled: bool = False) -> pd.DataFrame | None:
+    """Steps under fp16 autocast. Training is channels-last, with SGD and momentum."""
     tables = []
     for path in first_csv_files(paths, "timm", "benchmark-*.csv"):
-        if match := _TIMM_FILE.fullmatch(path.name):
+        if (match := _TIMM_FILE.fullmatch(path.name)) and bool(match[3]) == compiled:
             table = pd.read_csv(path).rename(columns=lambda name: re.sub("^(infer|train)_", "", name))
             table = table.rename(
                 columns={"batch_size": "batch", "img_size": "size", "step_time": "runtime_ms"}

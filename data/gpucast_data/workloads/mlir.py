@@ -107,6 +107,11 @@ class Mlir:
     fuse_attention: bool = declare(
         "boolean", "Cost a product, softmax and product as flash attention, which XLA does not.", False
     )
+    host_launches: bool = declare(
+        "boolean",
+        "The host launches the kernels one by one, with no CUDA graph, and waits for the last.",
+        False,
+    )
     backend: str | None = option("backend")
     power_limit_w: float | None = option("power_limit_w")
     sm_clock_mhz: float | None = option("sm_clock_mhz")

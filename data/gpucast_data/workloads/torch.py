@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpucast_data.dtypes import DTYPE_ALIASES
-from gpucast_data.fields import declare
+from gpucast_data.fields import declare, fields_of
 from gpucast_data.kernels.options import option
 
 OP = "torch"
@@ -27,6 +27,7 @@ class TracedStep:
         choices=("bf16", "fp16"),
         aliases=DTYPE_ALIASES | {"torch.bfloat16": "bf16", "torch.float16": "fp16"},
     )
+    compile: bool = declare("boolean", "Under torch.compile in its default mode, which fuses ops.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class TorchSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Torch(TorchSettings, TracedStep):
-    """One eager step of a PyTorch model: inference, or training."""
+    """One step of a PyTorch model: inference or training, eager or compiled."""
 
     program: str = declare(
         "string", "A module:factory, an exported program (.pt2) or a saved trace (.json).", maximum=4096
@@ -53,4 +54,4 @@ class Torch(TorchSettings, TracedStep):
     )
 
     def step(self) -> TracedStep:
-        return TracedStep(training=self.training, optimizer=self.optimizer, autocast=self.autocast)
+        return TracedStep(**{name: getattr(self, name) for name in fields_of(TracedStep)})

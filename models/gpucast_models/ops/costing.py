@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpucast_data.dtypes import DTYPES
@@ -13,10 +13,14 @@ from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.schema.answers import BASES, BOUNDS, EXTRAPOLATED, Estimate
 from gpucast_models.kernels.device import Device
+from gpucast_models.ops.classes import ClassedKernel, convolution_kernels, fused_kernel
+from gpucast_models.ops.factors import kernel_ms, roofs_of
 from gpucast_models.ops.fusion import GraphLaunch, fuse, launches_of, unfused_bytes
 from gpucast_models.ops.graph import Graph
+from gpucast_models.ops.host import launching, waiting
 from gpucast_models.ops.lowering import cuda_cores, lower, runnable
 from gpucast_models.ops.operations import (
+    Convolution,
     Exchange,
     KernelStep,
     Matmul,
@@ -27,6 +31,7 @@ from gpucast_models.ops.operations import (
     Stream,
     WrittenKernel,
 )
+from gpucast_models.ops.part import PART
 from gpucast_models.ops.peak_memory import peak_memory
 from gpucast_models.physics.estimates import Outputs
 from gpucast_models.physics.runtime import hardware_of, speed_of_light
@@ -175,6 +180,9 @@ class GraphCost:
     memory_bytes: Estimate
     unfused_least_ms: float
     """The speed of light if every op read and wrote DRAM."""
+    host_ms: float
+    """To launch the kernels one by one, as Inductor's code does. It overlaps with their time."""
+    wait_ms: float
 
     @property
     def least_ms(self) -> float:
@@ -198,18 +206,65 @@ def cost_graph(graph: Graph, device: Device) -> GraphCost:
     runs = graph.runs()
     kernels = {own: fuse(own) for own in runs}
     counts = launches_of(kernels, runs)
-    costs = cost_operations((launch.operation for launch in counts), device)
-    launches = [_launch_cost(it, count, costs[it.operation], device.gpu) for it, count in counts.items()]
+    classed = {launch: _classed(launch) for launch in counts}
+    parts = (kernel.operation for own in classed.values() for kernel in own)
+    costs = cost_operations([*(launch.operation for launch in counts), *parts], device)
+    part = PART.find(device.predictor.bundle)
+    weights = part.data["timing"] if part else {}
+
+    def time_ms(launch: GraphLaunch) -> float:
+        own = [
+            it.runs * kernel_ms(roofs_of(it, costs[it.operation].runtime_ms, device, []), weights)
+            for it in classed[launch]
+        ]
+        return sum(own) if own else costs[launch.operation].runtime_ms
+
+    launches = [
+        _launch_cost(it, count, costs[it.operation], time_ms(it), device.gpu) for it, count in counts.items()
+    ]
     unfused_ms = unfused_bytes(runs) / (device.gpu.bandwidth_gb_s * 1e6)
     unfused_ms += sum(it.least_ms for it in launches if not it.launch.fusion)
+    kinds = ((_kind_for_host(it.launch.operation), it.count * it.once.launches) for it in launches)
     return GraphCost(
+        host_ms=sum(kernel_ms([it], weights) for it in launching(kinds, compiled=True)),
+        wait_ms=sum(kernel_ms([it], weights) for it in waiting(compiled=True)),
         launches=launches,
         memory_bytes=peak_memory(kernels),
         unfused_least_ms=max(unfused_ms, sum(it.least_ms for it in launches)),
     )
 
 
-def _launch_cost(launch: GraphLaunch, count: int, once: OperationCost, gpu: Gpu) -> LaunchCost:
+def _kind_for_host(operation: Operation) -> str:
+    return (
+        "conv"
+        if isinstance(operation, Convolution)
+        else "matmul"
+        if isinstance(operation, Matmul)
+        else "fused"
+    )
+
+
+def _classed(launch: GraphLaunch) -> list[ClassedKernel]:
+    """The kernels whose class is costed as in PyTorch. There are none where a kernel model knows best."""
+    operation = launch.operation
+    if isinstance(operation, Convolution) and operation.flops and operation.dtype != "fp64":
+        if operation.dtype not in ("fp32", "tf32"):
+            # Compilers keep a whole network in channels-last order for the formats whose kernels need it.
+            operation = replace(operation, channels_last=True)
+        return convolution_kernels(operation, launch.bytes / 2, launch.bytes / 2)
+    if isinstance(operation, Rowwise) and launch.fusion:
+        operation = Stream(read_bytes=launch.bytes / 2, written_bytes=launch.bytes / 2)
+    if isinstance(operation, Stream) and launch.fusion:
+        if launch.window_loads:
+            return [ClassedKernel("pool", operation, visits=launch.window_loads)]
+        counts = {name: getattr(launch, name) for name in ("elements", "reductions", "cols")}
+        return [fused_kernel(operation, **counts)]
+    return []
+
+
+def _launch_cost(
+    launch: GraphLaunch, count: int, once: OperationCost, time_ms: float, gpu: Gpu
+) -> LaunchCost:
     # The roofs come from the graph's own counts, since the kernels may stand in for other shapes.
     cores, compute_ms, network_ms = cuda_cores(gpu), once.compute_ms, 0.0
     if isinstance(launch.operation, Stream | Rowwise):
@@ -221,7 +276,7 @@ def _launch_cost(launch: GraphLaunch, count: int, once: OperationCost, gpu: Gpu)
         launch=launch,
         count=count,
         once=once,
-        runtime_ms=count * max(once.runtime_ms, float(least_ms)),
+        runtime_ms=count * max(time_ms, float(least_ms)),
         least_ms=count * float(least_ms),
         bound=BOUNDS[int(bound)],
     )

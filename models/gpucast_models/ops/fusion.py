@@ -1,4 +1,4 @@
-"""FusedKernel a graph's nodes into kernels, as XLA and IREE do.
+"""Fuse a graph's nodes into kernels, as XLA, IREE and Inductor do.
 
 Nodes are visited from the last to the first. Each joins the kernel that reads its result, and one that is
 cheap to repeat joins every such kernel. Products then take in their epilogues and their weights' unpacking.
@@ -23,6 +23,8 @@ _MOST_REPEATED_OPS = 16
 # A longer row does not stay on the chip between its reduction and its use.
 _LONGEST_FUSED_ROW = 2**16
 _SMALL_BIAS_BYTES = 2**16
+# In instructions for each element.
+_MOST_CONVOLUTION_EPILOGUE = 4
 # Scales and zero points add at most a quarter to a quantised weight's byte.
 _MOST_BYTES_PER_WEIGHT = 1.25
 
@@ -86,8 +88,8 @@ class FusedKernel:
             self.reads[buffer] = min(1, self.reads.get(buffer, 0) + wanted * share)
 
 
-def fuse(graph: Graph) -> list[FusedKernel]:
-    """The kernels, in the order that they run."""
+def fuse(graph: Graph, *, into_products: bool = True) -> list[FusedKernel]:
+    """The kernels, in the order that they run. Inductor fuses nothing into a library's products."""
     cheap = _cheap_to_repeat(graph)
     readers: dict[Buffer, dict[FusedKernel, None]] = {}
     kept = set(graph.outputs)
@@ -115,6 +117,8 @@ def fuse(graph: Graph) -> list[FusedKernel]:
             kernel.add(node, stored)
             for buffer, _ in node.reads:
                 readers.setdefault(buffer, {})[kernel] = None
+    if not into_products:
+        return kernels[::-1]
     return _with_unpacking(graph, _with_epilogues(kernels[::-1], readers, kept))
 
 
@@ -159,13 +163,20 @@ def _with_epilogues(
         if result in kept or len(readers.get(result, ())) != 1:
             continue
         (after,) = readers[result]
-        if _is_epilogue(after, result):
+        if _is_epilogue(after, result) and _library_takes(product.root.operation, after):
             del after.reads[result]
             after.reads |= product.reads
             after.nodes += product.nodes
             after.root = product.root
             merged.add(product)
     return [kernel for kernel in kernels if kernel not in merged]
+
+
+def _library_takes(product: Matmul | Convolution, after: FusedKernel) -> bool:
+    """cuDNN adds a bias and a ReLU or the like, and only to a forward convolution."""
+    if isinstance(product, Matmul):
+        return True
+    return not product.transposed and after.instructions <= _MOST_CONVOLUTION_EPILOGUE * after.elements
 
 
 def _is_epilogue(kernel: FusedKernel, result: Buffer) -> bool:
@@ -233,6 +244,11 @@ class GraphLaunch:
     fusion: bool = True
     """Whether fusion made it, as opposed to a library's kernel or one that the program spells out."""
     guessed: bool = False
+    elements: int = 0
+    """How many a kernel that fusion made loops over. The next two are also a FusedKernel's."""
+    reductions: int = 0
+    cols: int = 0
+    window_loads: int = 0
     line: int = field(default=0, compare=False)
 
 
@@ -293,5 +309,9 @@ def _launch(kernel: FusedKernel, counted: set[object]) -> GraphLaunch:
         bytes=operation.least_bytes if isinstance(operation, WrittenKernel) else read + written,
         fusion=root.operation is None,
         guessed=root.guessed,
+        elements=round(kernel.elements * root.written_share),
+        reductions=kernel.reductions,
+        cols=kernel.cols,
+        window_loads=sum(node.window_loads for node in kernel.nodes),
         line=lead.line,
     )

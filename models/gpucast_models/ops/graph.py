@@ -1,6 +1,7 @@
 """A program as buffers and the nodes that read and write them, with every size known."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -65,6 +66,8 @@ class Node:
     fp64: bool = False
     cols: int = 0
     """The length of a row, for a reduction over the last dimensions."""
+    window_loads: int = 0
+    """For pooling, the loads of all its windows."""
     written_share: float = 1
     overwrites: Buffer | None = None
     effect: bool = False
@@ -90,6 +93,13 @@ class Node:
         """What it reads and writes if it is not fused."""
         written = self.written_share * sum(buffer.bytes for buffer in self.outputs)
         return written + sum(buffer.bytes * share for buffer, share in self.reads)
+
+
+def row_length(shape: Sequence[int], reduced: Collection[int]) -> int:
+    """How many elements go into one result, if they lie side by side. Otherwise 0."""
+    first = min(reduced, default=len(shape))
+    in_a_row = all(at in reduced or shape[at] == 1 for at in range(first, len(shape)))
+    return math.prod(shape[first:]) if in_a_row else 0
 
 
 def needed(nodes: Sequence[Node], outputs: Sequence[Buffer]) -> list[Node]:

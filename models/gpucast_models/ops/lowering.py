@@ -24,6 +24,7 @@ _STREAM_DTYPE, _STREAM_BYTES = "fp32", 4
 # Loads, addresses and stalls take the rest of the cycles.
 _ISSUE_SHARE = 0.6
 _LARGEST_WINDOW = 11
+_FEW_COLUMNS, _HALVES = 8, ("bf16", "fp16")
 # The backward pass has five products to the forward's two, as it works out the scores again.
 _ATTENTION_BACKWARD = 2.5
 
@@ -53,15 +54,16 @@ def _matmul(op: operations.Matmul, gpu: Gpu) -> list[Call]:
         return []
     dtype = runnable(op.dtype, gpu)
     is_fp64 = op.dtype == "fp64"
-    if is_fp64 or op.m == op.n == 1 or op.k == 1:
-        # Dot products and outer products are loops on the CUDA cores, not tiles. An fp64 product
-        # comes near the peak that bounds it, as a stream does.
+    if is_fp64 or op.is_streamed:
+        # An fp64 product comes near the peak that bounds it, as a stream does.
         width = DTYPES[dtype].input_bytes * (1 + is_fp64) * op.batch
         read, written = width * op.k * (op.m + op.n), width * op.m * op.n
         slots = op.flops / FLOPS_PER_FMA * (_ISSUE_SHARE * fp64_slowdown(op.dtype, gpu) if is_fp64 else 1)
         return _stream(operations.Stream(read_bytes=read, written_bytes=written, instructions=slots), gpu)
     tile = "x".join(str(min(max(side, 8), 512)) for side in op.tile) if op.tile else None
-    return [Call(Gemm(m=op.m, n=op.n, k=op.k, batch=op.batch, tile=tile), dtype)]
+    # A matrix times a few columns is its own transpose: the few rows that were measured.
+    m, n = (op.n, op.m) if op.n <= _FEW_COLUMNS < op.m and op.dtype in _HALVES and not tile else (op.m, op.n)
+    return [Call(Gemm(m=m, n=n, k=op.k, batch=op.batch, tile=tile), dtype)]
 
 
 @lower.register
@@ -125,7 +127,7 @@ def _stream(op: operations.Stream, gpu: Gpu) -> list[Call]:
     hardware = cuda_cores(gpu)
     slots = max(op.instructions, op.fp64_instructions * fp64_slowdown("fp64", gpu, matrix_units=False))
     issue_ms = slots * FLOPS_PER_FMA / (_ISSUE_SHARE * hardware.flops_per_ms)
-    moved = max(op.read_bytes + op.written_bytes, issue_ms * hardware.bytes_per_ms)
+    moved = max(op.moved_bytes, issue_ms * hardware.bytes_per_ms)
     elements = math.ceil(moved / (3 * _STREAM_BYTES))
     return [Call(Elementwise(elements=elements, kind="add", inputs=2), _STREAM_DTYPE)] if elements else []
 

@@ -17,6 +17,7 @@ _SORT_PASSES = 4
 _ROW_ON_CHIP = 2048
 # The rank of each update that a factorisation makes to the rest of its matrix.
 _PANEL = 64
+_SKINNY = 8
 # Larger matrices of a batch are factorised one after another, unless the method has a batched form.
 _LARGEST_BATCHED = 32
 
@@ -40,6 +41,15 @@ class Matmul(Operation):
     def flops(self) -> int:
         return FLOPS_PER_FMA * self.batch * self.m * self.n * self.k
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether libraries loop over it on the CUDA cores, as a tile would be nearly all padding.
+
+        Narrower formats were measured with few rows, so their kernel models know them.
+        """
+        is_skinny = self.dtype in ("fp32", "tf32") and min(self.m, self.n) <= _SKINNY and not self.tile
+        return is_skinny or self.m == self.n == 1 or self.k == 1
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Convolution(Operation):
@@ -52,6 +62,9 @@ class Convolution(Operation):
     """The result's size in each spatial dimension."""
     window: tuple[int, ...]
     stride: int = 1
+    dilation: int = 1
+    transposed: bool = False
+    channels_last: bool = True
     groups: int = 1
     dtype: str
 
@@ -90,6 +103,10 @@ class Stream(Operation):
     """Over all elements, with an add as 1 and an exponential as 8."""
     fp64_instructions: float = 0
     """How many of the instructions are fp64."""
+
+    @property
+    def moved_bytes(self) -> float:
+        return self.read_bytes + self.written_bytes
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

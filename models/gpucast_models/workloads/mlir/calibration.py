@@ -1,7 +1,7 @@
 """What calibration and training read from a measured graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,15 @@ from gpucast_data.schema.notices import Notice
 from gpucast_data.stores.runs import Run
 from gpucast_models.kernels.predictor import KernelPredictor
 from gpucast_models.ops.costing import KINDS
+from gpucast_models.ops.host import HOST, call_ms
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.stats.calibrator import Formula, Target
+from gpucast_models.stats.fading import Shifts
 from gpucast_models.workloads.calibrator import FACTORS, Calibrator, CostedRun, ProgramRuns
 from gpucast_models.workloads.mlir.correction import GraphFactors, place_of
 from gpucast_models.workloads.mlir.stored_launches import OPTIONS, costed, with_shapes
 
-_RUNTIME = Target({"runtime_ms": 0.04}, {"runtime_ms": 0.5, **dict.fromkeys(KINDS, 0.2)})
+_RUNTIME = Target({"runtime_ms": 0.04}, {"runtime_ms": 0.5, HOST: 0.7, **dict.fromkeys(KINDS, 0.2)})
 # Products may run in a faster format than we take them to, but not this much faster.
 _MOST_UNDER_THE_LIMIT = 4
 
@@ -29,7 +31,10 @@ class GraphTimes(NamedTuple):
     times_ms: Floats
     """For each of KINDS, before any factor. The same holds for ``power_w``."""
     power_w: float
+    idle_w: float
     trained: GraphFactors
+    host_ms: Sequence[float]
+    """Its launches and its wait, or zeros if the host did not launch it."""
 
 
 def _cost(predictor: KernelPredictor, given: Run) -> CostedRun[GraphTimes] | Notice:
@@ -52,7 +57,7 @@ def _cost(predictor: KernelPredictor, given: Run) -> CostedRun[GraphTimes] | Not
         subject=f"MLIR graphs on {gpu.name}",
         place=place_of(gpu, times_ms),
         readings=run.readings,
-        costs=GraphTimes(program, times_ms, power_w, trained),
+        costs=GraphTimes(program, times_ms, power_w, gpu.idle_w, trained, shapes.get("host_ms", (0, 0))),
     )
 
 
@@ -60,11 +65,20 @@ def _formula(graphs: Sequence[GraphTimes]) -> Formula:
     trained = graphs[0].trained
     times_ms = np.array([it.times_ms for it in graphs]) * np.exp([trained.runtime.get(it, 0) for it in KINDS])
     power_w = np.array([it.power_w for it in graphs]) * math.exp(trained.power)
-    return lambda shifts: {
-        "runtime_ms": np.exp(shifts.get("runtime_ms", 0))
-        * sum(ms * np.exp(shifts.get(kind, 0)) for kind, ms in zip(KINDS, times_ms.T, strict=True)),
-        "power_w": power_w * np.exp(shifts.get("power_w", 0)),
-    }
+    idle_w = np.array([it.idle_w for it in graphs])
+    host_ms, wait_ms = np.transpose([it.host_ms for it in graphs])
+
+    def predicted(shifts: Shifts) -> Mapping[str, Floats]:
+        def factor(term: str) -> Floats:
+            return np.asarray(np.exp(shifts.get(term, 0)))
+
+        kinds_ms = sum(ms * factor(kind) for kind, ms in zip(KINDS, times_ms.T, strict=True))
+        device_ms = factor("runtime_ms") * kinds_ms
+        runtime_ms = call_ms(device_ms, host_ms * factor(HOST), wait_ms * factor(HOST))
+        busy = device_ms / runtime_ms
+        return {"runtime_ms": runtime_ms, "power_w": idle_w + busy * (power_w * factor("power_w") - idle_w)}
+
+    return predicted
 
 
 CALIBRATOR = Calibrator(

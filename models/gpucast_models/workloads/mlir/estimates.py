@@ -8,6 +8,7 @@ import numpy as np
 from gpucast_data.schema.answers import CALIBRATED, EXTRAPOLATED, TRANSFERRED, Estimate
 from gpucast_models.kernels.device import Device, spread
 from gpucast_models.ops.costing import DECIDING_SHARE, GraphCost, LaunchCost
+from gpucast_models.ops.host import HOST, call_interval, call_ms
 from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.mlir.correction import GraphFactors
@@ -18,6 +19,8 @@ _ASSUMED = {"nest": (1 / 2.5, 2.5), "unknown": (1 / 2, 20)}
 ASSUMED_RUNTIME = (0.6, 1.8)
 ASSUMED_POWER = (0.7, 1.3)
 _UNSURE_WIDENING = 4
+# Inductor launches from Python. The fastest host timed took 0.4 times the usual, and C++ takes less still.
+_HOST = Interval(math.log(0.25), math.log(1.5))
 
 
 def corrected_ms(launch: LaunchCost, correction: GraphFactors) -> float:
@@ -25,7 +28,7 @@ def corrected_ms(launch: LaunchCost, correction: GraphFactors) -> float:
 
 
 def runtime_of(
-    cost: GraphCost, correction: GraphFactors, own: LocalCorrections, *, unsure: bool
+    cost: GraphCost, correction: GraphFactors, own: LocalCorrections, *, unsure: bool, host_launches: bool
 ) -> tuple[Estimate, str]:
     """The estimate and its basis. The launches' errors are taken to go the same way, so their ends add."""
     value = low = high = 0.0
@@ -42,10 +45,24 @@ def runtime_of(
     widening = _UNSURE_WIDENING if unsure else 1
     low, high = min(max(low / widening, cost.least_ms), value), high * widening
     basis = _runtime_basis(cost, correction, unsure=unsure, calibrated=own.calibrates("runtime"))
-    if own.shifts and basis != EXTRAPOLATED:
-        interval = own.interval("runtime_ms", Interval(math.log(low / value), math.log(high / value)))
-        return spread(value, interval, cost.least_ms), basis
-    return {"value": value, "low": low, "high": high}, basis
+    interval, (host_ms, wait_ms) = (
+        Interval(math.log(low / value), math.log(high / value)),
+        host_times_ms(cost, own),
+    )
+    if host_launches:
+        interval = call_interval(value, host_ms, wait_ms, interval, _HOST)
+        value = float(call_ms(value, host_ms, wait_ms))
+    elif not correction.runtime_spread:
+        # Most runtimes do launch from the host, and whoever timed a graph would see that.
+        interval = Interval(interval.low, math.log(call_ms(high, host_ms, wait_ms) / value))
+    if basis != EXTRAPOLATED:
+        interval = own.interval("runtime_ms", interval)
+    return spread(value, interval, cost.least_ms), basis
+
+
+def host_times_ms(cost: GraphCost, own: LocalCorrections) -> tuple[float, float]:
+    """The launches, and the wait around them."""
+    return cost.host_ms * own.factor(HOST), cost.wait_ms * own.factor(HOST)
 
 
 def power_of(

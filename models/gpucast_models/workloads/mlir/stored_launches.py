@@ -34,18 +34,21 @@ def with_shapes(predictor: KernelPredictor, run: Run) -> Run:
     """The run with its launches, so that it can be costed again without its program."""
     if run.shapes is not None:
         return run
-    analysis = analyse(predictor, parse_as("mlir", Mlir, run.query))
+    asked = parse_as("mlir", Mlir, run.query)
+    analysis = analyse(predictor, asked)
     launches = [
         {
             "kind": it.kind,
             "least_ms": it.least_ms,
+            "class_factor": it.runtime_ms / (it.count * it.once.runtime_ms),
             "calls": [_stored(call, it.count) for call in it.once.calls],
         }
         for it in analysis.cost.launches
     ]
     traced = analysis.traced
     sizes = {"flops": traced.graph.flops, "argument_bytes": traced.argument_bytes}
-    return replace(run, shapes={**sizes, "unsure": bool(traced.unsure), "launches": launches})
+    host = {"host_ms": [analysis.cost.host_ms, analysis.cost.wait_ms]} if asked.workload.host_launches else {}
+    return replace(run, shapes={**host, **sizes, "unsure": bool(traced.unsure), "launches": launches})
 
 
 def costed(predictor: KernelPredictor, run: Run) -> tuple[Floats, float]:
@@ -62,7 +65,7 @@ def costed(predictor: KernelPredictor, run: Run) -> tuple[Floats, float]:
             )
             each_ms = costs.each.runtime_ms * costs.counts
             power_w = gpu.idle_w + (costs.each.power_w - gpu.idle_w) * [it["busy"] for it in calls]
-            runtime_ms = max(each_ms.sum(), launch["least_ms"])
+            runtime_ms = max(each_ms.sum() * launch.get("class_factor", 1), launch["least_ms"])
             times_ms[KINDS.index(launch["kind"])] += runtime_ms
             energy_mj += runtime_ms * np.average(power_w, weights=each_ms)
     except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:

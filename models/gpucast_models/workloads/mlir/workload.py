@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpucast_data.queries.parsing import Asked
-from gpucast_data.schema.answers import TRANSFERRED
+from gpucast_data.schema.answers import ENDS, TRANSFERRED, estimate_of
 from gpucast_data.schema.notices import Notice
 from gpucast_data.workloads.mlir import Mlir
 from gpucast_models.compiler_stats.answer import compiled_field
@@ -21,7 +21,7 @@ from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.mlir.analysis import Analysis, analyse
 from gpucast_models.workloads.mlir.answer import KernelRow, MlirAnswer
 from gpucast_models.workloads.mlir.correction import GraphFactors, place_of
-from gpucast_models.workloads.mlir.estimates import corrected_ms, power_of, runtime_of
+from gpucast_models.workloads.mlir.estimates import corrected_ms, host_times_ms, power_of, runtime_of
 from gpucast_models.workloads.mlir.nests.gpu_mapping import Nest
 
 
@@ -31,9 +31,20 @@ def predict(predictor: KernelPredictor, asked: Asked[Mlir]) -> MlirAnswer:
     kinds_ms = np.array([sum(it.runtime_ms for it in launches if it.kind == kind) for kind in KINDS])
     own = LocalCorrections(predictor, asked.op, place_of(gpu, kinds_ms))
     correction = GraphFactors.trained(predictor.bundle, gpu).shifted(own.shifts)
-    runtime_ms, runtime_basis = runtime_of(cost, correction, own, unsure=traced.unsure)
+    runtime_ms, runtime_basis = runtime_of(
+        cost, correction, own, unsure=traced.unsure, host_launches=asked.workload.host_launches
+    )
     power_w, power_basis = power_of(launches, correction, own, analysis.device)
-    has_runs = bool(correction.programs or own.shifts)
+    times_ms = [corrected_ms(it, correction) for it in launches]
+    host_ms = sum(host_times_ms(cost, own))
+    is_launch_bound = host_ms > sum(times_ms)
+    notices = [*asked.warnings, *_notices(analysis, has_runs=bool(correction.programs or own.shifts))]
+    if asked.workload.host_launches:
+        # The GPU idles while it waits for a launch.
+        busy = min(sum(times_ms) / runtime_ms["value"], 1)
+        power_w = estimate_of(gpu.idle_w + busy * (power_w[end] - gpu.idle_w) for end in ENDS)
+    elif is_launch_bound and not own.shifts:
+        notices.append(_host_left_out(host_ms))
     by_bound: dict[str, float] = defaultdict(float)
     for launch in launches:
         by_bound[launch.bound] += launch.runtime_ms
@@ -48,10 +59,12 @@ def predict(predictor: KernelPredictor, asked: Asked[Mlir]) -> MlirAnswer:
         memory_bytes=cost.memory_bytes,
         flops=traced.graph.flops,
         speed_of_light_ms=cost.least_ms,
-        bound=max(by_bound, key=by_bound.__getitem__),
+        bound="launch"
+        if is_launch_bound and asked.workload.host_launches
+        else max(by_bound, key=by_bound.__getitem__),
         fits=cost.memory_bytes["value"] <= gpu.memory_bytes,
         basis={"runtime": runtime_basis, "power": power_basis, "memory": TRANSFERRED},
-        warnings=[*asked.warnings, *_notices(analysis, has_runs=has_runs), *own.notices()],
+        warnings=[*notices, *own.notices()],
     )
     return {
         **answer,
@@ -61,9 +74,17 @@ def predict(predictor: KernelPredictor, asked: Asked[Mlir]) -> MlirAnswer:
         "result_bytes": traced.result_bytes,
         "unfused_speed_of_light_ms": cost.unfused_least_ms,
         "kernels": sum(it.count * it.once.launches for it in launches),
-        "ops": _rows(launches, [corrected_ms(it, correction) for it in launches]),
+        "ops": _rows(launches, times_ms),
         "compiled": compiled_field(predictor.bundle, analysis.program, gpu, traced.entry),
     }
+
+
+def _host_left_out(host_ms: float) -> Notice:
+    return Notice(
+        "launch_bound",
+        f"The time is the kernels' alone, as in a CUDA graph. A host that launches them one by one and waits "
+        f"for the last takes about {host_ms:.3g} ms, which is longer. Set host_launches to count that.",
+    )
 
 
 def _rows(launches: Sequence[LaunchCost], times_ms: Sequence[float]) -> list[KernelRow]:
@@ -115,8 +136,8 @@ def _notices(analysis: Analysis, *, has_runs: bool) -> Iterator[Notice]:
     if not has_runs:
         yield Notice(
             "runtime_transferred",
-            f"No whole graph was measured on {gpu.name}, so the time is a sum of kernels and the intervals "
-            "are assumed, not scored. `gpucast calibrate` corrects both from your own runs.",
+            f"No whole graph was measured on {gpu.name}, so the time is a sum of kernels, and its interval "
+            "is set from programs that another compiler ran. `gpucast calibrate` corrects both from your own runs.",
         )
     if cost.is_extrapolated:
         yield Notice(

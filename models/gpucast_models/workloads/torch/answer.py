@@ -25,10 +25,12 @@ class StepDetails(TypedDict):
     """What the answer about one step adds to the common fields."""
 
     training: bool
+    compile: bool
     parameters: int
     kernels: Annotated[int, "The launches in one step."]
     device_ms: Annotated[float, "The kernels' time."]
     host_ms: Annotated[float, "The time to launch them, which overlaps with theirs."]
+    wait_ms: Annotated[float, "The first launch and the wait for the last kernel, which overlap nothing."]
     phases_ms: Annotated[dict[str, float], "device_ms by phase."]
     memory_breakdown: StepMemory
     gpu_busy: Annotated[Estimate, "The share of the time in which a kernel runs."]
@@ -38,4 +40,4 @@ class StepDetails(TypedDict):
 
 
 class ModuleAnswer(Answer, StepDetails):
-    """The prediction for one eager step of a PyTorch model."""
+    """The prediction for one step of a PyTorch model."""

@@ -9,6 +9,7 @@ from gpucast_data.io.formatting import GIB
 from gpucast_data.stores.runs import Run
 from gpucast_data.workloads.torch import TorchSettings
 from gpucast_models.kernels.predictor import KernelPredictor
+from gpucast_models.ops.host import call_ms
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.stats.calibrator import Formula, Target
 from gpucast_models.stats.fading import Shifts
@@ -16,7 +17,6 @@ from gpucast_models.workloads.calibrator import FACTORS, Calibrator, CostedRun, 
 from gpucast_models.workloads.torch.costing import cost
 from gpucast_models.workloads.torch.learned import KINDS, LearnedTorch, Plain, place_of
 from gpucast_models.workloads.torch.measured_runs import traced, with_shapes
-from gpucast_models.workloads.torch.timing import overlapped_ms
 
 _TARGETS = {
     "runtime": Target({"runtime_ms": 0.1}, {"kernels": 0.15, "host": 0.2, **dict.fromkeys(KINDS, 0.1)}),
@@ -34,8 +34,10 @@ def _cost(predictor: KernelPredictor, run: Run) -> CostedRun[Plain]:
 
 
 def _formula(steps: Sequence[Plain]) -> Formula:
-    columns = np.array([[it.times.host_ms, it.power_w, it.memory_bytes, *it.kinds_ms] for it in steps]).T
-    host_ms, power_w, memory_bytes, *kinds_ms = columns
+    columns = np.array(
+        [[it.times.host_ms, it.times.wait_ms, it.power_w, it.memory_bytes, *it.kinds_ms] for it in steps]
+    ).T
+    host_ms, wait_ms, power_w, memory_bytes, *kinds_ms = columns
 
     def predicted(shifts: Shifts) -> Mapping[str, Floats]:
         def factor(term: str) -> Floats:
@@ -45,7 +47,7 @@ def _formula(steps: Sequence[Plain]) -> Formula:
             ms * factor(kind) for kind, ms in zip(KINDS, kinds_ms, strict=True)
         )
         return {
-            "runtime_ms": overlapped_ms(device_ms, host_ms * factor("host")),
+            "runtime_ms": call_ms(device_ms, host_ms * factor("host"), wait_ms * factor("host")),
             "power_w": power_w * factor("power_w"),
             "memory_bytes": np.maximum(memory_bytes + GIB * shifts.get("memory_gib", 0), 1),
         }

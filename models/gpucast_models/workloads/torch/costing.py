@@ -11,11 +11,11 @@ from gpucast_data.workloads.torch import TorchSettings
 from gpucast_models.bundle.family import gpu_key
 from gpucast_models.kernels.device import Device
 from gpucast_models.kernels.predictor import KernelPredictor
+from gpucast_models.ops.classes import PRODUCTS, ClassedKernel
 from gpucast_models.ops.costing import cost_operations, product_times_ms
 from gpucast_models.ops.lowering import runnable
 from gpucast_models.ops.operations import Stream
 from gpucast_models.stats.arrays import Floats, Ints, Mask
-from gpucast_models.workloads.torch.eager_kernels import PRODUCTS, EagerKernel
 from gpucast_models.workloads.torch.lowering import kernels_of
 from gpucast_models.workloads.torch.trace import Trace
 
@@ -28,7 +28,7 @@ class Costed:
 
     trace: Trace
     device: Device
-    kernels: Sequence[EagerKernel]
+    kernels: Sequence[ClassedKernel]
     op_of: Ints
     """The position in the trace of the op that launches it."""
     alone_ms: Floats
@@ -36,6 +36,7 @@ class Costed:
     power_w: Floats
     compute_ms: Floats
     """The least time for its products at the data sheet's rate."""
+    runs: Floats
     launches: Floats
     flops: list[int]
 
@@ -62,7 +63,7 @@ class Costed:
 
     @property
     def setup(self) -> str:
-        """The key of its learned factors: the GPU, and whether products run on CUDA cores or tensor cores."""
+        """The GPU, and whether products run on CUDA cores or tensor cores."""
         return f"{gpu_key(self.gpu)} {'fp32' if self.dtype == 'fp32' else 'tensor'}"
 
     def matmul_share(self, times_ms: Floats) -> float:
@@ -81,7 +82,7 @@ class Costed:
             least: float = op.bytes
             # A gather reads less than its operands hold.
             if isinstance(own, Stream) and kernel.kind in ("rearrange", "pointwise", "reorder", "cast"):
-                least = min(least, own.read_bytes + own.written_bytes)
+                least = min(least, own.moved_bytes)
             moved[at] = max(moved[at], least * op.count)
         compute_ms = np.bincount(self.op_of, self.compute_ms, len(moved)).astype(float)
         return compute_ms, moved / (self.gpu.bandwidth_gb_s * 1e6)
@@ -106,6 +107,7 @@ def cost(predictor: KernelPredictor, trace: Trace, gpu: Gpu, settings: TorchSett
         alone_ms=np.array([it.runtime_ms for it in once]) * np.array(runs, dtype=float),
         power_w=np.array([it.power_w for it in once]),
         compute_ms=np.array([it.compute_ms for it in once]) * np.array(runs, dtype=float),
+        runs=np.array(runs, dtype=float),
         launches=np.array(counts, dtype=float) * [kernel.launches for kernel in kernels],
         flops=[round(times) * kernel.flops for times, kernel in zip(runs, kernels, strict=True)],
     )

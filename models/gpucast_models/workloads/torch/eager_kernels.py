@@ -1,19 +1,13 @@
-"""A kernel that an eager op launches, with the traits that its learned correction depends on."""
+"""The table of rules that give an eager op's kernels, and what those rules share."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 from gpucast_data.dtypes import DTYPE_ALIASES
-from gpucast_models.ops.operations import Operation, Product, Stream
+from gpucast_models.ops.classes import ClassedKernel
+from gpucast_models.ops.operations import Stream
 from gpucast_models.ops.rule_table import RuleTable
 from gpucast_models.workloads.torch.trace import TensorSpec, TracedOp
 
-UNKNOWN = "unknown"
-ROUGH = "rough"
-"""The kind of a kernel whose rule no measurement has checked."""
-PRODUCTS = ("matmul", "batched_matmul", "attention", "recurrent", "conv", "conv_1x1", "conv_stem")
-"""The kinds that run on tensor cores where they can."""
 _PRODUCT_DTYPES = DTYPE_ALIASES | {
     "float64": "fp64",
     "float8_e5m2": "fp8",
@@ -22,35 +16,9 @@ _PRODUCT_DTYPES = DTYPE_ALIASES | {
 }
 _DOUBLES = ("float64", "complex128")
 
-
-@dataclass(frozen=True)
-class EagerKernel:
-    """Stored factors go by the names of kinds and traits, so add new names rather than redefine these."""
-
-    kind: str
-    operation: Operation
-    traits: Mapping[str, float] = field(default_factory=dict)
-    runs: float = 1
-    launches: float = 1
-    """How many launches the host makes for all its runs."""
-    true_flops: int | None = None
-    """The FLOPs of one run, where ``operation`` is only a stand-in."""
-
-    @property
-    def flops(self) -> int:
-        if self.true_flops is not None:
-            return self.true_flops
-        return self.operation.flops if isinstance(self.operation, Product) else 0
-
-
-RULES = RuleTable[Callable[[TracedOp, bool], list[EagerKernel]]]()
+RULES = RuleTable[Callable[[TracedOp, bool], list[ClassedKernel]]]()
 """A rule takes an op, and whether fp32 products may use TF32. ``name*`` stands for an op and its backward."""
 rule = RULES.register
-
-
-def scale(value: float, usual: float, doublings: float = 4) -> float:
-    """A size as a trait: 0 when usual, and flat past the sizes of real networks."""
-    return min(max(math.log2(max(value, 1) / usual), -doublings), doublings) / 2
 
 
 def stream(op: TracedOp, instructions: float = 1, reads: float = 1) -> Stream:

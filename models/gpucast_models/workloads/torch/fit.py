@@ -9,9 +9,16 @@ from gpucast_models.bundle.family import gpu_key
 from gpucast_models.bundle.storage import Part
 from gpucast_models.kernels.predictor import KernelPredictor
 from gpucast_models.workloads.torch.fit_memory import fit_activity, fit_memory
-from gpucast_models.workloads.torch.fit_timing import fit_power, fit_timing
+from gpucast_models.workloads.torch.fit_power import fit_power
+from gpucast_models.workloads.torch.fit_timing import fit_timing
 from gpucast_models.workloads.torch.learned import LearnedTorch
-from gpucast_models.workloads.torch.runs import comparable, memory_runs, timed_runs
+from gpucast_models.workloads.torch.runs import (
+    COMPILED_PROGRAMS,
+    PROGRAMS,
+    comparable,
+    memory_runs,
+    timed_runs,
+)
 from gpucast_models.workloads.torch.timing import StepTimer
 
 
@@ -25,10 +32,11 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
         for runs in (timed, weighed)
         for source, rows in runs[runs["trace"].isna()].groupby("source")
     }
+    refused = timed[timed["trace"].isna() & timed["source"].isin((PROGRAMS, COMPILED_PROGRAMS))]
     timed, weighed = (runs[runs["trace"].notna()].reset_index(drop=True) for runs in (timed, weighed))
     timed, dropped = comparable(timed)
 
-    timing, times = fit_timing(timed)
+    timing, times = fit_timing(timed, refused)
     power = fit_power(timed.assign(times=np.array(times)))
     memory = fit_memory(weighed)
     watched = weighed[weighed["sm_active"].notna()]

@@ -1,84 +1,127 @@
-"""Fit and score the factors on kernels' times and power."""
+"""Fit the factors on kernels' times, and score them with programs, GPUs and labs held out."""
 
 from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from gpucast_data.schema.answers import MEASURED, TRANSFERRED
-from gpucast_models.bundle.family import gpu_key
+from gpucast_models.ops.host import HOST, HOST_INTERVAL, call_interval
 from gpucast_models.stats.arrays import Floats, Mask
 from gpucast_models.stats.errors import log_errors, rounded
-from gpucast_models.stats.holdout import deal, held_out
+from gpucast_models.stats.holdout import deal, held_out_intervals, splits
 from gpucast_models.stats.intervals import Interval, conformal
-from gpucast_models.stats.solver import robust_fit
-from gpucast_models.workloads.torch.power_and_memory import power_terms_w, power_w
-from gpucast_models.workloads.torch.runs import FOLDS
-from gpucast_models.workloads.torch.scoring import NetworkScore, TorchFit, intervals_of, score
-from gpucast_models.workloads.torch.timing import HOST, StepTimer, Times
-from gpucast_models.workloads.torch.workload import regime
+from gpucast_models.workloads.torch.regimes import regime
+from gpucast_models.workloads.torch.runs import COMPILED_PROGRAMS, PROGRAMS
+from gpucast_models.workloads.torch.scoring import NetworkScore, TorchFit, score
+from gpucast_models.workloads.torch.timing import StepTimer, Times
 
 # Runs of one network are near copies: past this many, they add no weight.
 _RUNS_PER_NETWORK = 20
+# A short program has few kernels to average its errors over, so it counts as part of a run.
+_PROGRAM_WEIGHT = 0.3
 _GPU_FOLDS = 3
-# Power's weights start at the kernels' own power, and nothing for a GPU that waits.
-_POWER_START = {"products": 1.0, "streams": 1.0, "awake": 0.0}
-# With so wide a noise, no reading is discounted by much.
-_POWER_SPREAD = _POWER_NOISE = 1.0
+# A run shows the error of its kernels, or of its host, if they take this many times as long as the other.
+_DECIDING_RATIO = 2
+# No other lab timed convolutions in 16 bits, so its intervals come from held-out families.
+_LONE_LAB = "timm"
+_LONG_CALL_MS = 1
 
 
 class TimeScore(NetworkScore):
     coverage: float
 
 
-class SeenGpuScore(TimeScore):
-    kernels_alone: float
-    """The mean error with none of the part's factors."""
-
-
-def _interval(runs: pd.DataFrame) -> Interval:
-    return conformal(runs["error"], runs["model"])
-
-
 def timing_weights(runs: pd.DataFrame, timer: StepTimer, kept: Mask) -> dict[str, float]:
     """Fitted to those of the timer's runs that are ``kept``."""
     counts = np.minimum(_RUNS_PER_NETWORK / runs.groupby("model")["model"].transform("size").to_numpy(), 1)
+    counts = np.where(_is_program(runs), _PROGRAM_WEIGHT, counts)
     weights = timer.fit(runs["runtime_ms"].to_numpy(), counts * kept)
-    # A lab's CPU says nothing about that of another owner of its GPU.
-    return {term: weight for term, weight in weights.items() if not term.endswith(f" {HOST}")}
+    # A lab's CPU says nothing about that of another owner of its GPU, so answers take the median one.
+    hosts = {term: weights.pop(term) for term in list(weights) if term.endswith(f" {HOST}")}
+    timed_calls = runs["machine"][kept & (runs["source"] == PROGRAMS)].unique()
+    usual = np.median([hosts.get(f"@{machine} {HOST}", 0) for machine in timed_calls] or [0])
+    return weights | {HOST: rounded(weights.get(HOST, 0) + usual)}
 
 
-def fit_timing(runs: pd.DataFrame) -> tuple[TorchFit, list[Times]]:
-    """The fit, and each run's times with its family held out."""
-    timer, folds = StepTimer(list(runs["costed"])), runs["fold"].to_numpy()
-    fitted = partial(timing_weights, runs, timer)
-    by_fold = [timer.times(fitted(folds != fold)) for fold in range(FOLDS)]
-    times = [by_fold[fold][at] for at, fold in enumerate(folds)]
+def fit_timing(runs: pd.DataFrame, refused: pd.DataFrame) -> tuple[TorchFit, list[Times]]:
+    """The fit, and each run's times with its family held out. ``refused`` runs count as wrong."""
+    timer, folds = StepTimer(list(runs["costed"]), list(runs["machine"])), runs["fold"].to_numpy()
+    without = partial(_held_out, runs, timer)
+    # Where a second label is held out too, families go by halves, as each pair of labels takes a fit.
+    halves = (folds % 2).astype(str)
     # Each of the three GPUs of the vision networks falls in a fold of its own.
-    gpu_folds = deal(runs["gpu"], _GPU_FOLDS, sorted(runs["gpu"]))
-    unseen_ms = held_out(lambda kept, out: timer.step_ms(fitted(kept))[out], folds, gpu_folds)
+    timm_gpus = runs.loc[runs["lab"] == _LONE_LAB, "gpu"]
+    gpu_folds = deal(runs["gpu"], _GPU_FOLDS, [*timm_gpus, *sorted(runs["gpu"])])
+    seen, new_gpu = without(folds), without(gpu_folds, halves)
+    # KernelBench's labs all ran the same programs.
+    new_lab = without(runs["lab"], np.where(_is_program(runs), halves, runs["lab"]))
+    evidence = new_lab.where(runs["lab"] != _LONE_LAB, seen, axis=0)
 
-    def scored(predicted_ms: Floats, measured: bool) -> tuple[dict[str, Interval], pd.DataFrame]:
-        regimes = [regime(*pair, measured) for pair in zip(runs["costed"], times, strict=True)]
-        predicted_ms = np.maximum(predicted_ms, [costed.speed_of_light_ms for costed in runs["costed"]])
-        errors = log_errors(predicted_ms, runs["runtime_ms"])
-        return intervals_of(runs.assign(predicted=predicted_ms, error=errors, regime=regimes), _interval)
+    def intervals(kept: Mask, name: str) -> tuple[Interval, Interval]:
+        """On a GPU that was measured, and on another."""
+        own = _kernel_interval(evidence[kept], name)
+        return own, _kernel_interval(new_gpu[kept], name).hull(own)
 
-    intervals, seen = scored(np.array([own.step_ms for own in times]), measured=True)
-    borrowed, unseen = scored(unseen_ms, measured=False)
+    def scored(rows: pd.DataFrame, is_new_gpu: bool) -> dict[str, TimeScore]:
+        kernels = held_out_intervals(lambda *key: intervals(*key)[is_new_gpu], folds, rows["regime"])
+        spent = ([getattr(it, name) for it in rows["times"]] for name in ("device_ms", "host_ms", "wait_ms"))
+        host = Interval(*np.transpose(list(rows["host"])))
+        covered = call_interval(*map(np.array, spent), kernels, host).covers(rows["error"])
+        return _by_source(pd.concat([rows.assign(covered=covered), refused.assign(predicted=0, covered=0)]))
+
     scores: dict[str, Mapping[str, NetworkScore]] = {
-        "unseen_networks": _by_source(seen.assign(kernels_alone=timer.step_ms({}))),
-        "unseen_networks_and_gpu": _by_source(unseen),
+        "unseen_networks": scored(seen, False),
+        "unseen_networks_and_gpu": scored(new_gpu, True),
+        "unseen_networks_and_lab": scored(new_lab, False),
         "neusight_itself": {
             _mode(training): score(rows, "runtime_ms", "neusight_ms")
             for training, rows in runs[runs["source"] == "neusight"].groupby("training")
         },
     }
-    intervals |= {
-        name: ends.hull(intervals[name.replace(TRANSFERRED, MEASURED)]) for name, ends in borrowed.items()
+    stored = {
+        f"{name} {basis}": ends
+        for name in sorted(set(seen["regime"]))
+        for basis, ends in zip((MEASURED, TRANSFERRED), intervals(folds >= 0, name), strict=True)
     }
-    return TorchFit(weights=fitted(folds >= 0), intervals=intervals, scores=scores), times
+    stored[HOST_INTERVAL] = _host_interval(seen)
+    weights = timing_weights(runs, timer, folds >= 0)
+    return TorchFit(weights=weights, intervals=stored, scores=scores), list(seen["times"])
+
+
+def _is_program(runs: pd.DataFrame) -> Mask:
+    return np.asarray(runs["source"].isin((PROGRAMS, COMPILED_PROGRAMS)))
+
+
+def _held_out(runs: pd.DataFrame, timer: StepTimer, *labels: ArrayLike) -> pd.DataFrame:
+    """Each run as timed by a fit that saw none of its labels, with the ``host`` interval of that fit."""
+    least_ms: Floats = np.array([costed.speed_of_light_ms for costed in runs["costed"]])
+    parts = []
+    for kept, out in splits(*labels):
+        times = timer.times(timing_weights(runs, timer, kept))
+        predicted_ms = np.maximum([it.step_ms for it in times], least_ms)
+        timed = runs.assign(
+            times=times,
+            predicted=predicted_ms,
+            error=log_errors(predicted_ms, runs["runtime_ms"]),
+            device_over_host=[it.device_ms / (it.host_ms + it.wait_ms) for it in times],
+        )
+        parts.append(timed[out].assign(host=[_host_interval(timed[kept])] * out.sum()))
+    rows = pd.concat(parts).sort_index()
+    return rows.assign(regime=list(map(regime, rows["costed"], rows["times"])))
+
+
+def _kernel_interval(rows: pd.DataFrame, name: str) -> Interval:
+    rows = rows[(rows["regime"] == name) & (rows["device_over_host"] > _DECIDING_RATIO)]
+    return conformal(rows["error"], rows["model"])
+
+
+def _host_interval(rows: pd.DataFrame) -> Interval:
+    """No answer has its machine's own term, so these errors span the hosts from fastest to slowest."""
+    rows = rows[rows["device_over_host"] < 1 / _DECIDING_RATIO]
+    return conformal(rows["error"], rows["model"])
 
 
 def _mode(training: object) -> str:
@@ -86,59 +129,15 @@ def _mode(training: object) -> str:
 
 
 def _by_source(runs: pd.DataFrame) -> dict[str, TimeScore]:
-    details = {"neusight": runs["training"].map(_mode), "timm_inference": runs["gpu"]}
     groups = {str(source): rows for source, rows in runs.groupby("source")}
-    for source, detail in details.items():
-        groups |= {f"{source} {name}": rows for name, rows in groups[source].groupby(detail)}
-    return {name: _time_score(rows) for name, rows in groups.items()}
-
-
-def _time_score(runs: pd.DataFrame) -> TimeScore:
-    found: TimeScore = {**score(runs, "runtime_ms"), "coverage": rounded(runs["covered"].mean())}
-    if "kernels_alone" not in runs:
-        return found
-    alone: SeenGpuScore = {**found, "kernels_alone": score(runs, "runtime_ms", "kernels_alone")["mean"]}
-    return alone
-
-
-def fit_power(runs: pd.DataFrame) -> TorchFit:
-    """``runs`` has each one's held-out ``times``, so that no measured time helps to predict its power."""
-    runs = runs[runs["power_w"].notna()]
-    pairs = list(zip(runs["costed"], runs["times"], strict=True))
-    measured_w = runs["power_w"].to_numpy()
-    terms = pd.DataFrame([power_terms_w(*pair) for pair in pairs])[list(_POWER_START)].to_numpy()
-    idle_w = np.array([costed.gpu.idle_w for costed, _ in pairs])
-    gpus = pd.get_dummies(pd.Series([f"@{gpu_key(costed.gpu)}" for costed, _ in pairs]), dtype=float)
-    start = np.array([*_POWER_START.values(), *np.zeros(gpus.shape[1])])
-    shared, is_on = len(_POWER_START), gpus.to_numpy()
-
-    def fitted(kept: Mask) -> dict[str, float]:
-        def errors(weights: Floats) -> Floats:
-            predicted_w = idle_w + terms @ weights[:shared] * np.exp(is_on @ weights[shared:])
-            return log_errors(predicted_w, measured_w)[kept]
-
-        least = np.where(np.arange(len(start)) < shared, 0, -np.inf)
-        weights = robust_fit(errors, start, _POWER_SPREAD, noise=_POWER_NOISE, bounds=(least, np.inf))
-        return dict(zip([*_POWER_START, *gpus], weights.round(4).tolist(), strict=True))
-
-    def watts(weights: dict[str, float]) -> Floats:
-        return np.array([power_w(*pair, weights) for pair in pairs])
-
-    def without(*columns: str) -> pd.DataFrame:
-        predicted = held_out(lambda kept, out: watts(fitted(kept))[out], *(runs[name] for name in columns))
-        return runs.assign(predicted=predicted, error=log_errors(predicted, measured_w))
-
-    seen, unseen = without("model"), without("model", "gpu")
-    own = _interval(seen)
-    return TorchFit(
-        weights=fitted(np.ones(len(runs), dtype=bool)),
-        intervals={f"power {MEASURED}": own, f"power {TRANSFERRED}": _interval(unseen).hull(own)},
-        scores={
-            "unseen_networks": score(seen, "power_w"),
-            # The clock model was fitted to the series that sweeps the clock, and to none of the others.
-            "unseen_networks_outside_clock_sweep": score(seen[seen["series"] != "dvfs"], "power_w"),
-            "unseen_networks_and_gpu": score(unseen, "power_w"),
-            "kernels_alone": score(runs.assign(predicted=watts(_POWER_START)), "power_w"),
-            "by_series": {str(series): score(rows, "power_w") for series, rows in seen.groupby("series")},
-        },
-    )
+    for source, rows in list(groups.items()):
+        if source in (PROGRAMS, COMPILED_PROGRAMS):
+            groups[f"{source} over 1 ms"] = rows[rows["runtime_ms"] > _LONG_CALL_MS]
+        if source in ("neusight", "timm_inference", PROGRAMS):
+            detail = rows["training"].map(_mode) if source == "neusight" else rows["gpu"]
+            groups |= {f"{source} {name}": own for name, own in rows.groupby(detail.to_numpy())}
+    with np.errstate(divide="ignore"):
+        return {
+            name: {**score(rows, "runtime_ms"), "coverage": rounded(rows["covered"].mean())}
+            for name, rows in groups.items()
+        }

@@ -1,33 +1,21 @@
 """What whole networks taught beyond their kernels, and where a step lies for a calibration."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpucast_models.bundle.family import gpu_key
 from gpucast_models.bundle.forest import Forest
 from gpucast_models.bundle.storage import Bundle, Part
+from gpucast_models.ops.classes import PRODUCTS, ROUGH, UNKNOWN
+from gpucast_models.ops.part import PART
 from gpucast_models.stats.fading import Place
 from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.torch import power_and_memory
 from gpucast_models.workloads.torch.costing import Costed
-from gpucast_models.workloads.torch.eager_kernels import PRODUCTS, ROUGH, UNKNOWN
-from gpucast_models.workloads.torch.part import PART
 from gpucast_models.workloads.torch.timing import StepTimer, Times
-
-
-class ReleasedCorrection(TypedDict, total=False):
-    """What 0.1.0 learned of one GPU from a user's runs. It kept no traces, so this cannot be refitted."""
-
-    timing: Mapping[str, float]
-    """In place of the weights of the same names."""
-    runtime_intervals: Mapping[str, Sequence[float]]
-    """By setup."""
-    power: float | None
-    """The logarithm of a factor."""
-    memory_bytes: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +28,6 @@ class LearnedTorch:
     measured: Mapping[str, list[str]]
     """For each target, the setups or GPUs on which whole networks were measured."""
     forests: Mapping[str, Forest]
-    calibrated: Mapping[str, ReleasedCorrection] = field(default_factory=dict)
 
     @classmethod
     def of(cls, bundle: Bundle) -> "LearnedTorch":
@@ -102,5 +89,9 @@ def place_of(costed: Costed, plain: Plain) -> Place:
     return Place(
         scope=gpu_key(costed.gpu),
         sizes={"ms a launch": (times.device_ms + times.host_ms) / max(costed.launches.sum(), 1), **mix},
-        features={"training": costed.trace.step.training, "fp32": costed.dtype == "fp32"},
+        features={
+            "training": costed.trace.step.training,
+            "fp32": costed.dtype == "fp32",
+            "compiled": costed.trace.step.compile,
+        },
     )

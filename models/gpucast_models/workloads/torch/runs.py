@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 
 from gpucast_data.gpus import resolve_gpu
 from gpucast_data.importers import whole_jobs
+from gpucast_data.importers.kernelbench import TimedPrograms, load_kernelbench
 from gpucast_data.importers.whole_jobs import load_clock_runs
 from gpucast_data.workloads.torch import TorchSettings
 from gpucast_models.kernels.predictor import KernelPredictor
@@ -18,6 +20,7 @@ from gpucast_models.workloads.torch.costing import cost
 from gpucast_models.workloads.torch.library import FOLDER, keys_of, load_traces
 
 FOLDS = 5
+PROGRAMS, COMPILED_PROGRAMS = "kernelbench", "kernelbench_compiled"
 # By the start of the name. OPT is in two sources, and MobileViT is also one of timm's families.
 _TRANSFORMERS = {"gpt": "gpt", "opt": "opt", "facebook/opt": "opt", "apple/mobilevit": "mobilevit"}
 
@@ -50,19 +53,38 @@ def _joined(tables: Sequence[pd.DataFrame], predictor: KernelPredictor) -> pd.Da
     return runs.assign(costed=[costed(row) for row in runs.itertuples()])
 
 
+def _program_runs(programs: TimedPrograms) -> pd.DataFrame:
+    """KernelBench's runs. Its programs are built and traced here, which runs their Python."""
+    from gpucast_models.workloads.torch.tracing.benchmark_programs import traced
+
+    runs = programs.runs
+    keys = list(zip(runs["model"], runs["compile"], strict=True))
+    traces = {key: traced(key[0], programs.sources[key[0]], compile=key[1]) for key in dict.fromkeys(keys)}
+    sources = np.where(runs["compile"], COMPILED_PROGRAMS, PROGRAMS)
+    return runs.assign(key=runs["model"], source=sources, trace=[traces[key] for key in keys], training=False)
+
+
 def timed_runs(paths: Sequence[Path], predictor: KernelPredictor) -> pd.DataFrame | None:
-    """None unless the paths hold all three sources, as a part fitted to fewer would be worse."""
+    """None unless the paths hold all four sources and torch is there, as a part fitted to fewer is worse."""
     timm, neusight = whole_jobs.load_timm_runs(paths), whole_jobs.load_neusight_runs(paths)
-    locked = load_clock_runs(paths)
-    if timm is None or neusight is None or locked is None:
+    compiled = whole_jobs.load_timm_runs(paths, compiled=True)
+    locked, programs = load_clock_runs(paths), load_kernelbench(paths)
+    if timm is None or compiled is None or neusight is None or locked is None:
+        return None
+    if programs is None or find_spec("torch") is None:
         return None
     sources = {
         "timm_inference": timm[~timm["training"]],
         "timm_training": timm[timm["training"]],
+        "timm_compiled": compiled,
         "neusight": neusight,
         "energaizer": locked.runs.rename(columns={"latency_ms": "runtime_ms"}),
     }
-    return _joined([_traced(runs, name, keys_of(runs)) for name, runs in sources.items()], predictor)
+    tables = []
+    for name, runs in sources.items():
+        lab = name.partition("_")[0]
+        tables.append(_traced(runs.assign(lab=lab, machine=f"{lab} " + runs["gpu"]), name, keys_of(runs)))
+    return _joined([*tables, _program_runs(programs)], predictor)
 
 
 def comparable(runs: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:

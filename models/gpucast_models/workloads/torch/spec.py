@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpucast_data.workloads.torch import Torch
+from gpucast_models.ops.part import PART
 from gpucast_models.workloads.spec import MeasuredSpec
-from gpucast_models.workloads.torch.part import PART
 
 if TYPE_CHECKING:
     from gpucast_models.bundle.storage import Part

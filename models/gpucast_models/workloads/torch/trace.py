@@ -13,7 +13,9 @@ from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.versions import check_version
 from gpucast_data.workloads.torch import TracedStep
 
-FORMAT, VERSION = "gpucast-torch-trace", 1
+FORMAT, VERSION = "gpucast-torch-trace", 2
+FUSED = "fused"
+"""The name of an op that a compiler made of several. Version 2 added these, and the step's ``compile``."""
 Phase = Literal["forward", "backward", "optimizer"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 DENSE, CHANNELS_LAST, STRIDED = "dense", "channels_last", "strided"
@@ -21,10 +23,11 @@ SCATTERS = ("index_put", "index_add", "index_copy", "index_fill", "scatter", "sc
 MAX_DISTINCT_OPS = 100_000
 _MOST = 2**60
 _MOST_AXES, _OPERANDS_PER_OP = 64, 20
+_LONGEST_NAME = 200
 _SIDES = ("inputs", "outputs")
 # The limits in these types are checked when a trace is read.
 _Size = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
-_Name = Annotated[str, msgspec.Meta(max_length=200)]
+_Name = Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)]
 
 
 class TensorSpec(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
@@ -53,6 +56,14 @@ class TracedOp:
     outputs: Annotated[tuple[TensorSpec, ...], msgspec.Meta(min_length=1)]
     attributes: Mapping[str, Any]
     count: Annotated[int, msgspec.Meta(ge=1, le=_MOST)]
+
+    @property
+    def label(self) -> str:
+        return (
+            f"{FUSED}({', '.join(self.attributes['ops'])})"[:_LONGEST_NAME]
+            if self.name == FUSED
+            else self.name
+        )
 
     @property
     def bytes(self) -> int:

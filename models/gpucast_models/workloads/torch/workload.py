@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from gpucast_data.gpus import Gpu
 from gpucast_data.io.formatting import GIB
 from gpucast_data.schema.answers import (
     BOUNDS,
-    CALIBRATED,
     EXTRAPOLATED,
     MEASURED,
     TRANSFERRED,
@@ -25,40 +23,31 @@ from gpucast_models.kernels.caveats import setting_warnings
 from gpucast_models.kernels.device import common_answer, spread
 from gpucast_models.kernels.predictor import KernelPredictor
 from gpucast_models.ops.breakdown import longest_first
+from gpucast_models.ops.classes import ROUGH, UNKNOWN, ClassedKernel
 from gpucast_models.ops.costing import DECIDING_SHARE
+from gpucast_models.ops.host import HOST_INTERVAL, call_interval
 from gpucast_models.ops.notices import dtype_notices, fit_notices, unknown_op_notices
-from gpucast_models.ops.operations import Convolution, FusedAttention, Product, Stream
+from gpucast_models.ops.operations import FusedAttention, Product, Stream
 from gpucast_models.physics.runtime import speed_of_light
 from gpucast_models.stats.intervals import Interval
-from gpucast_models.workloads.corrections import LocalCorrections, corrections_of
+from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.torch import power_and_memory
 from gpucast_models.workloads.torch.answer import ModuleAnswer, PhasedOpRow, StepMemory
 from gpucast_models.workloads.torch.costing import Costed, cost
-from gpucast_models.workloads.torch.eager_kernels import ROUGH, UNKNOWN, EagerKernel
-from gpucast_models.workloads.torch.learned import KINDS, LearnedTorch, Plain, ReleasedCorrection, place_of
+from gpucast_models.workloads.torch.learned import KINDS, LearnedTorch, Plain, place_of
+from gpucast_models.workloads.torch.regimes import regime
 from gpucast_models.workloads.torch.timing import Times
 from gpucast_models.workloads.torch.trace import PHASES, Trace
 
 _SHAPES_SHOWN = 3
-_FEW_CONVOLUTIONS = 0.05
 # Time in kinds of kernel that no measured network has may be this many times shorter, or longer.
 _UNMEASURED = Interval(-math.log(1.5), math.log(4))
 _ALONE = math.log(1.05)
-# The measured hosts launch at rates that differ about twofold.
-_HOST = Interval(-math.log(2), math.log(1.6))
+_MEASURED_ALONE = ("matmul", "batched_matmul", "attention", "softmax", "norm", "pointwise")
+# No compiled training step was timed, so this doubt is a judgement.
+_COMPILED_TRAINING = math.log(1.25)
 _NOTABLE_SHARE = 0.1
 _NO_FUSED_ATTENTION = ("pascal", "volta", "turing")
-
-
-def regime(costed: Costed, times: Times, measured: bool) -> str:
-    """The name of the step's stored interval. Networks of plain products have the narrowest."""
-    # Training is hard to predict where it has convolutions, whose gradients cuDNN runs unevenly.
-    convolving = times.kernels_ms[[kernel.kind.startswith("conv") for kernel in costed.kernels]].sum()
-    is_hard = costed.trace.step.training and convolving > _FEW_CONVOLUTIONS * times.device_ms
-    mostly = "mixed training" if is_hard else "mixed"
-    if costed.matmul_share(times.kernels_ms) > 0.5:
-        mostly = "products"
-    return f"runtime {mostly} {MEASURED if measured else TRANSFERRED}"
 
 
 def answer_for(
@@ -69,33 +58,28 @@ def answer_for(
     notices: Sequence[Notice] = (),
 ) -> ModuleAnswer:
     learned, costed = LearnedTorch.of(predictor.bundle), cost(predictor, trace, gpu, settings)
-    # A correction by 0.1.0 stands until new runs on that GPU are calibrated on.
-    renewed = gpu_key(gpu) in corrections_of(predictor, OP)
-    released: ReleasedCorrection = {} if renewed else learned.calibrated.get(gpu_key(gpu), {})
-    plain = Plain.of(costed, replace(learned, timing={**learned.timing, **released.get("timing", {})}))
+    plain = Plain.of(costed, learned)
     own = LocalCorrections(predictor, OP, place_of(costed, plain))
     factors = np.array([own.factor("kernels", kind) for kind in KINDS])
-    times = Times(plain.times.kernels_ms * factors[plain.kinds], plain.times.host_ms * own.factor("host"))
+    times = plain.times.scaled(factors[plain.kinds], own.factor("host"))
     compute_ms, memory_ms = costed.roofs_ms
     least_ms = costed.speed_of_light_ms
-    basis = _basis(costed, learned, released)
-    runtime_interval = _runtime_interval(costed, plain.times, learned)
+    basis = _basis(costed, learned)
+    runtime_interval = _runtime_interval(costed, plain.times, learned, basis["runtime"])
     if trace.warnings or _unmeasured_share(costed, times) > DECIDING_SHARE:
         basis = {**own.basis(basis), "runtime": EXTRAPOLATED}
     else:
         basis, runtime_interval = own.basis(basis), own.interval("runtime_ms", runtime_interval)
 
-    power_w = plain.power_w * own.factor("power_w") * math.exp(released.get("power") or 0)
+    power_w = plain.power_w * own.factor("power_w")
     power_basis = MEASURED if gpu_key(gpu) in learned.measured["power"] else TRANSFERRED
     power_interval = own.interval("power_w", learned.interval(f"power {power_basis}"))
     memory_bytes = spread(
-        plain.memory_bytes
-        + GIB * float(own.shifts.get("memory_gib", 0))
-        + (released.get("memory_bytes") or 0),
+        plain.memory_bytes + GIB * float(own.shifts.get("memory_gib", 0)),
         own.interval("memory_bytes", learned.interval(power_and_memory.memory_regime(trace))),
         least=trace.memory.allocated,
     )
-    if times.host_ms > times.device_ms:
+    if times.is_launch_bound:
         bound = "launch"
     else:
         compute_bound = (compute_ms > memory_ms)[costed.op_of]
@@ -124,10 +108,12 @@ def answer_for(
     return {
         **answer,
         "training": trace.step.training,
+        "compile": trace.step.compile,
         "parameters": trace.parameters,
         "kernels": round(costed.launches.sum()),
         "device_ms": times.device_ms,
         "host_ms": times.host_ms,
+        "wait_ms": times.wait_ms,
         "phases_ms": {phase: float(times.kernels_ms[phases == phase].sum()) for phase in PHASES},
         "memory_breakdown": _memory_breakdown(trace, int(memory_bytes["value"])),
         "gpu_busy": busy,
@@ -137,39 +123,34 @@ def answer_for(
     }
 
 
-def _basis(costed: Costed, learned: LearnedTorch, released: ReleasedCorrection) -> Basis:
-    key, measured = gpu_key(costed.gpu), learned.measured
+def _basis(costed: Costed, learned: LearnedTorch) -> Basis:
+    key, measured, step = gpu_key(costed.gpu), learned.measured, costed.trace.step
 
-    def of(calibrated: bool, measured: bool) -> str:
-        return CALIBRATED if calibrated else MEASURED if measured else TRANSFERRED
+    def of(is_measured: bool) -> str:
+        return MEASURED if is_measured else TRANSFERRED
 
-    has_memory = key in measured["memory"] and costed.trace.step.training
     return {
-        "runtime": of(
-            costed.setup in released.get("runtime_intervals", ()), costed.setup in measured["runtime"]
-        ),
-        "power": of(released.get("power") is not None, key in measured["power"]),
-        "memory": of(released.get("memory_bytes") is not None, has_memory),
+        "runtime": of(costed.setup in measured["runtime"]),
+        "power": of(key in measured["power"] and not step.compile),
+        "memory": of(key in measured["memory"] and step.training and not step.compile),
     }
 
 
-def _runtime_interval(costed: Costed, times: Times, learned: LearnedTorch) -> Interval:
-    interval = learned.interval(regime(costed, times, costed.setup in learned.measured["runtime"]))
-    share = _unmeasured_share(costed, times)
-    ends = (
-        # Each end: the kernels' time moves by the interval, and the host's by its own.
-        Times(
-            times.kernels_ms * math.exp(held_out) * (1 + share * math.expm1(unknown)),
-            times.host_ms * math.exp(host),
-        ).step_ms
-        for held_out, unknown, host in zip(interval, _UNMEASURED, _HOST, strict=True)
+def _runtime_interval(costed: Costed, times: Times, learned: LearnedTorch, basis: str) -> Interval:
+    share, step = _unmeasured_share(costed, times), costed.trace.step
+    held_out = learned.interval(f"{regime(costed, times)} {basis}")
+    kernels = Interval(
+        *(end + math.log1p(share * math.expm1(far)) for end, far in zip(held_out, _UNMEASURED, strict=True))
     )
-    interval = Interval(*(math.log(end / times.step_ms) for end in ends)).hull(interval)
-    if times.kernels_ms.max() > times.device_ms / 2:
+    if step.compile and step.training:
+        kernels = kernels.widened(_COMPILED_TRAINING)
+    longest = int(times.kernels_ms.argmax())
+    if times.kernels_ms[longest] > times.device_ms / 2 and costed.kernels[longest].kind in _MEASURED_ALONE:
         # The factors hold for the mix in a network. One kernel may run as it did when measured alone.
-        alone = math.log(Times(costed.alone_ms, times.host_ms).step_ms / times.step_ms)
-        return interval.hull(Interval(alone - _ALONE, alone + _ALONE))
-    return interval
+        alone = math.log(costed.alone_ms.sum() / times.device_ms)
+        kernels = kernels.hull(Interval(alone - _ALONE, alone + _ALONE))
+    host = learned.interval(HOST_INTERVAL)
+    return call_interval(times.device_ms, times.host_ms, times.wait_ms, kernels, host)
 
 
 def _memory_breakdown(trace: Trace, total_bytes: int) -> StepMemory:
@@ -200,7 +181,7 @@ def _rows(costed: Costed, times: Times) -> list[PhasedOpRow]:
     _, bounds = speed_of_light((compute_ms / counts, memory_ms / counts, 0))
     return longest_first(
         PhasedOpRow(
-            op=op.name,
+            op=op.label,
             shape=", ".join(it.label for it in (op.inputs or op.outputs)[:_SHAPES_SHOWN]),
             phase=op.phase,
             count=op.count,
@@ -219,13 +200,12 @@ def _unmeasured_share(costed: Costed, times: Times) -> float:
     return float(times.kernels_ms[list(map(_is_unmeasured, costed.kernels))].sum() / times.device_ms)
 
 
-def _is_unmeasured(kernel: EagerKernel) -> bool:
+def _is_unmeasured(kernel: ClassedKernel) -> bool:
     operation = kernel.operation
     return (
-        kernel.kind in (UNKNOWN, ROUGH, "recurrent")
+        kernel.kind in (UNKNOWN, ROUGH)
         or (isinstance(operation, Product) and operation.dtype == "fp64")
         or (isinstance(operation, Stream) and operation.fp64_instructions > 0)
-        or (isinstance(operation, Convolution) and len(operation.window) > 2)
         or (isinstance(operation, FusedAttention) and operation.dtype == "fp32")
     )
 
@@ -248,12 +228,20 @@ def _notices(costed: Costed, times: Times, runtime_basis: str, memory_bytes: Est
             f"{share:.0%} of the kernels' time is attention with a mask, which skips nothing. If it is only "
             "the causal mask that transformers builds while traced, a real run skips half of that.",
         )
-    if times.host_ms > times.device_ms:
+    if times.is_launch_bound:
+        cures = "or CUDA graphs" if trace.step.compile else "CUDA graphs or torch.compile"
         yield Notice(
             "launch_bound",
-            f"Launch-bound: the CPU takes {times.host_ms:.3g} ms to launch {costed.launches.sum():,.0f} "
-            f"kernels that run in {times.device_ms:.3g} ms. A faster GPU will not help; a larger batch, CUDA "
-            "graphs or torch.compile will. The time depends on your CPU.",
+            f"Launch-bound: the CPU takes {times.host_ms + times.wait_ms:.3g} ms to launch and wait for "
+            f"{costed.launches.sum():,.0f} kernels that run in {times.device_ms:.3g} ms. A faster GPU will "
+            f"not help; a larger batch, {cures} will. This is for a cloud machine's CPU: a dedicated one "
+            "can take half as long.",
+        )
+    if trace.step.compile and trace.step.training:
+        yield Notice(
+            "not_measured",
+            "No compiled training step was timed, so the interval is wider. The memory is eager mode's; "
+            "compiled code usually needs less.",
         )
     yield from dtype_notices(sorted(costed.product_times_ms), gpu)
     if gpu.architecture in _NO_FUSED_ATTENTION and any(

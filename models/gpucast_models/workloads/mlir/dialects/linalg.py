@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpucast_data.mlir import Op
-from gpucast_models.ops.graph import Role
+from gpucast_models.ops.graph import Role, row_length
 from gpucast_models.ops.operations import Convolution, FusedAttention, Matmul, Rowwise
-from gpucast_models.workloads.mlir.dialects.op_site import OpSite, Tensors, row_length, rule
+from gpucast_models.workloads.mlir.dialects.op_site import OpSite, Tensors, rule
 from gpucast_models.workloads.mlir.tracing.arithmetic import Structure, dims_in, is_dim, structure_of
 from gpucast_models.workloads.mlir.tracing.indices import apply_map
 from gpucast_models.workloads.mlir.tracing.tracer import STRUCTURED, Tracer
@@ -92,6 +92,7 @@ def _product(structure: Structure, extents: Sequence[int], dtype: str) -> Matmul
         output=tuple(extents[dim] for dim in output),
         window=tuple(extents[dim] for dim in window),
         stride=max(1, *(after - before for before, after in zip(origin, moved, strict=True))),
+        channels_last=structure.maps[image].results[-1] not in sliding(image),
         groups=size(both) or 1,
         dtype=dtype,
     )
@@ -107,6 +108,7 @@ def _transposed(convolution: Convolution, image: Sequence[int]) -> Convolution:
         in_channels=convolution.out_channels,
         out_channels=convolution.in_channels,
         output=sizes,
+        transposed=True,
         stride=max(round(convolution.output[-1] / sizes[-1]), 1),
     )
 

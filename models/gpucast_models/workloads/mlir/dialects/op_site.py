@@ -1,13 +1,13 @@
 """What a rule is given: one op with its operands' tensors, and the ways to add its node to the graph."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from gpucast_data.mlir import Op
-from gpucast_models.ops.graph import INLINE, Buffer, Graph, Node, Role
+from gpucast_models.ops.classes import pooling_visits
+from gpucast_models.ops.graph import INLINE, Buffer, Graph, Node, Role, row_length
 from gpucast_models.ops.operations import Matmul, Product, Stream, sort_passes, sort_steps
 from gpucast_models.workloads.mlir.tracing.arithmetic import Cost, takes_exponential, uncosted
 from gpucast_models.workloads.mlir.tracing.result_shapes import result_shape
@@ -117,7 +117,9 @@ class OpSite:
         return self.emit(Role.REDUCE, cols=row_length(source.shape, reduced), label=source.label, **work)
 
     def pooling(self, window: int, cost: Cost) -> Tensors:
-        return self.emit(Role.REDUCE, **cost.times(self.results[0].elements * (window - 1)))
+        windows = self.results[0].elements
+        work = cost.times(windows * (window - 1))
+        return self.emit(Role.REDUCE, window_loads=pooling_visits(windows, window), **work)
 
     def sort(self, length: int, results: Tensors | None = None) -> Tensors:
         """Or a selection or a Fourier transform, along rows of this length."""
@@ -144,13 +146,6 @@ class OpSite:
 
 def total_bytes(tensors: Tensors) -> int:
     return sum(tensor.bytes for tensor in tensors)
-
-
-def row_length(shape: Sequence[int], reduced: Collection[int]) -> int:
-    """How many elements go into one result, if they lie side by side. Otherwise 0."""
-    first = min(reduced, default=len(shape))
-    in_a_row = all(at in reduced or shape[at] == 1 for at in range(first, len(shape)))
-    return math.prod(shape[first:]) if in_a_row else 0
 
 
 def _without_copies(product: Matmul, left: int, right: int) -> Matmul:

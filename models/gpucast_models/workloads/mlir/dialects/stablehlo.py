@@ -114,6 +114,9 @@ def _convolution(site: OpSite) -> Tensors:
         output=tuple(result[at] for at in spatial),
         window=tuple(kernel[at] for at in spatial),
         stride=stride,
+        dilation=max(site.attributes.get("rhs_dilation") or [1]),
+        transposed=spread > 1,
+        channels_last=list(image)[-1] == "f",
         groups=groups,
         dtype=_dtype(site),
     )

@@ -29,6 +29,7 @@ def _convolution(site: OpSite) -> Tensors:
         output=result[1:-1],
         window=weights[:2] if depthwise else weights[1:-1],
         stride=max(site.attributes["stride"]),
+        transposed="transpose" in site.op.name,
         groups=image[-1] if depthwise else 1,
         dtype=site.product_dtype(),
     )

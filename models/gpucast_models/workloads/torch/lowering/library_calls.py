@@ -3,20 +3,11 @@
 import math
 from dataclasses import replace
 
+from gpucast_models.ops.classes import ROUGH, ClassedKernel, convolution_kernels, matmul_kernel, scale
 from gpucast_models.ops.operations import Convolution, FusedAttention, Matmul, Solve, Stream, sort_passes
-from gpucast_models.workloads.torch.eager_kernels import (
-    ROUGH,
-    EagerKernel,
-    product_dtype,
-    rule,
-    scale,
-    stream,
-)
+from gpucast_models.workloads.torch.eager_kernels import product_dtype, rule, stream
 from gpucast_models.workloads.torch.trace import CHANNELS_LAST, TensorSpec, TracedOp
 
-# TensorSpec cores load rows of eight halves.
-_ALIGNMENT = 8
-_MOST_STEM_CHANNELS = 4
 # An inverse, like a solve, is a factorisation and two triangular solves.
 _SOLVERS = {
     "linalg_cholesky_ex": ("cholesky",),
@@ -33,7 +24,7 @@ _MATRIX_SECOND = ("triangular_solve", "cholesky_solve")
 
 
 @rule("mm addmm bmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _grouped_mm")
-def _matmul(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _matmul(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     has_addend = "add" in op.name
     left, right = op.inputs[has_addend : has_addend + 2]
     k = left.shape[-1]
@@ -41,18 +32,13 @@ def _matmul(op: TracedOp, tf32: bool) -> list[EagerKernel]:
     batch = math.prod(right.shape[:-2])
     # A grouped product shares its rows among the groups.
     m = -(-math.prod(left.shape[:-1]) // batch)
-    dtype = product_dtype(left, tf32)
-    traits = {"misaligned": float(dtype != "fp32" and bool(n % _ALIGNMENT or k % _ALIGNMENT))}
-    if dtype != "fp32":
-        traits["depth"] = min(scale(k, 1024), 0)
-    kind = "batched_matmul" if batch > 1 else "matmul"
+    kernel = matmul_kernel(Matmul(m=m, n=n, k=k, batch=batch, dtype=product_dtype(left, tf32)))
     # A complex product is four real ones.
-    runs = 4 if left.dtype.startswith("complex") else 1
-    return [EagerKernel(kind, Matmul(m=m, n=n, k=k, batch=batch, dtype=dtype), traits, runs)]
+    return [replace(kernel, runs=4) if left.dtype.startswith("complex") else kernel]
 
 
 @rule("attention*")
-def _attention(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _attention(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     query, key, value = op.inputs[:3]
     backward = op.name.endswith("backward")
     batch, heads, q_len, width = query.shape
@@ -72,11 +58,11 @@ def _attention(op: TracedOp, tf32: bool) -> list[EagerKernel]:
         "keys": min(scale(fused.kv_len, 1024, 6), 0),
         "width": min(scale(width, 64), 0),
     }
-    return [EagerKernel("attention", fused, traits)]
+    return [ClassedKernel("attention", fused, traits)]
 
 
 @rule("recurrent*")
-def _recurrent(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _recurrent(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     """As cuDNN runs a layer: one product for all the inputs, then a product and the gates for each step."""
     sequence, _, hidden = op.inputs[:3]
     (steps, batch, features), (gates, width) = sequence.shape, hidden.shape
@@ -84,47 +70,48 @@ def _recurrent(op: TracedOp, tf32: bool) -> list[EagerKernel]:
     passes = 2 if op.name.endswith("backward") else 1
     gate_bytes = batch * gates * sequence.bytes / sequence.elements
     return [
-        EagerKernel("recurrent", Matmul(m=steps * batch, n=gates, k=features, dtype=dtype), runs=passes),
-        EagerKernel(
+        ClassedKernel("recurrent", Matmul(m=steps * batch, n=gates, k=features, dtype=dtype), runs=passes),
+        ClassedKernel(
             "recurrent",
             Matmul(m=batch, n=gates, k=width, dtype=dtype),
             runs=passes * steps,
             launches=steps / 2,
         ),
-        EagerKernel(
+        ClassedKernel(
             "pointwise", Stream(read_bytes=2 * gate_bytes, written_bytes=gate_bytes), runs=steps, launches=0
         ),
     ]
 
 
 @rule("convolution")
-def _convolution(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _convolution(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     image, weight, *bias = op.inputs
     result = op.outputs[0]
     kernels = _convolution_pass(op, image, weight, result)
     if bias:
         # cuDNN leaves the bias to a kernel of its own. PyTorch's depthwise kernel does not.
         added = Stream(read_bytes=result.bytes, written_bytes=result.bytes)
-        kernels += [EagerKernel("conv_bias", added)] * (kernels[0].kind != "conv_depthwise")
+        if kernels[0].kind not in ("conv_depthwise", "conv_direct"):
+            kernels.append(ClassedKernel("conv_bias", added, visits=result.elements))
     return kernels
 
 
 @rule("convolution_backward")
-def _convolution_backward(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _convolution_backward(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     """The gradients of the image and of the weight each take as many products as the forward pass."""
     result, image, weight = op.inputs[:3]
     of_image, of_weight, of_bias = op.attributes["output_mask"]
     kernels = _convolution_pass(op, image, weight, result) * (bool(of_image) + bool(of_weight))
-    summed = EagerKernel("reduction", Stream(read_bytes=result.bytes, written_bytes=4))
+    summed = ClassedKernel("reduction", Stream(read_bytes=result.bytes, written_bytes=4))
     return [*kernels, summed] if of_bias else kernels
 
 
 def _convolution_pass(
     op: TracedOp, image: TensorSpec, weight: TensorSpec, result: TensorSpec
-) -> list[EagerKernel]:
+) -> list[ClassedKernel]:
     if op.attributes["transposed"]:
         image, result = result, image
-    groups, stride = int(op.attributes["groups"]), int(op.attributes["stride"][0])
+    groups, stride = int(op.attributes["groups"]), max(op.attributes["stride"])
     conv = Convolution(
         batch=image.shape[0],
         in_channels=image.shape[1],
@@ -132,44 +119,17 @@ def _convolution_pass(
         output=result.shape[2:],
         window=weight.shape[2:],
         stride=stride,
+        dilation=max(op.attributes.get("dilation", [1])),
+        transposed=bool(op.attributes["transposed"]),
+        channels_last=CHANNELS_LAST in (image.layout, weight.layout),
         groups=groups,
         dtype=product_dtype(image, tf32=True),
     )
-    taps, narrow = math.prod(conv.window), conv.in_channels // groups
-    channels_last = CHANNELS_LAST in (image.layout, weight.layout)
-    traits = {
-        "taps": scale(taps, 9) * (taps > 1),
-        "strided": float(stride > 1),
-        "pixels": scale(math.prod(conv.output), 784, 6),
-        "channels_last": float(channels_last),
-    }
-    if groups > 1 and narrow == 1:
-        moved = Stream(
-            read_bytes=image.bytes + weight.bytes, written_bytes=result.bytes, instructions=conv.flops / 2
-        )
-        traits["large"] = float(taps > 25)
-        return [EagerKernel("conv_depthwise", moved, traits, true_flops=conv.flops)]
-    outputs = conv.out_channels // groups
-    traits |= {
-        "inputs": scale(narrow, 128),
-        "outputs": scale(outputs, 128),
-        "misaligned": float(bool(narrow % _ALIGNMENT or outputs % _ALIGNMENT)),
-    }
-    if groups > 1:
-        kind = "conv_grouped"
-    else:
-        kind = "conv_stem" if narrow <= _MOST_STEM_CHANNELS else "conv_1x1" if taps == 1 else "conv"
-    kernels = [EagerKernel(kind, conv, traits)]
-    if not channels_last:
-        # TensorSpec cores want channels last, so cuDNN turns the operands round, and the result back.
-        size = image.bytes + weight.bytes + result.bytes
-        turned = EagerKernel("conv_layout", Stream(read_bytes=size, written_bytes=size), launches=0)
-        kernels.append(replace(turned, kind="conv_1x1_layout", runs=0.3) if taps == 1 else turned)
-    return kernels
+    return convolution_kernels(conv, image.bytes + weight.bytes, result.bytes)
 
 
 @rule(*_SOLVERS)
-def _solve(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _solve(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     matrix = op.inputs[op.name in _MATRIX_SECOND]
     whole = Solve(
         method="",
@@ -180,35 +140,35 @@ def _solve(op: TracedOp, tf32: bool) -> list[EagerKernel]:
         is_complex=matrix.dtype.startswith("complex"),
     )
     parts = (part for method in _SOLVERS[op.name] for part in replace(whole, method=method).parts())
-    return [EagerKernel(ROUGH, part, runs=runs, true_flops=0) for part, runs in parts]
+    return [ClassedKernel(ROUGH, part, runs=runs, true_flops=0) for part, runs in parts]
 
 
 @rule("sort topk median kthvalue multinomial _fft_c2c _fft_r2c _fft_c2r")
-def _sort(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _sort(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     """A sort, a selection or a Fourier transform."""
     first, moved = op.inputs[0], stream(op)
     dims = op.attributes.get("dim", -1)
     length = math.prod((first.shape or (1,))[dim] for dim in (dims if isinstance(dims, list) else [dims]))
-    return [EagerKernel(ROUGH, sort_passes(first.elements, length, moved.read_bytes, moved.written_bytes))]
+    return [ClassedKernel(ROUGH, sort_passes(first.elements, length, moved.read_bytes, moved.written_bytes))]
 
 
 @rule("_euclidean_dist _cdist_forward")
-def _distances(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _distances(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     """Euclidean distances come from a product, then a pass to clamp it and one for its square root."""
     left, result = op.inputs[0], op.outputs[0]
     if op.name != "_euclidean_dist":
-        return [EagerKernel(ROUGH, stream(op, 3 * left.shape[-1]))]
+        return [ClassedKernel(ROUGH, stream(op, 3 * left.shape[-1]))]
     *batch, m, n = result.shape
     product = Matmul(batch=math.prod(batch), m=m, n=n, k=left.shape[-1], dtype=product_dtype(left, tf32))
     finish = Stream(read_bytes=result.bytes, written_bytes=result.bytes)
-    return [EagerKernel("matmul", product), EagerKernel("pointwise", finish, runs=2, launches=2)]
+    return [ClassedKernel("matmul", product), ClassedKernel("pointwise", finish, runs=2, launches=2)]
 
 
 @rule("_trilinear")
-def _trilinear(op: TracedOp, tf32: bool) -> list[EagerKernel]:
+def _trilinear(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     """nn.Bilinear and each of its gradients take a product for every output feature."""
     (rows, _), (features, k, n) = (
         next(it.shape for it in (*op.inputs, *op.outputs) if len(it.shape) == rank) for rank in (2, 3)
     )
     product = Matmul(m=rows, n=n, k=k, dtype=product_dtype(op.inputs[0], tf32))
-    return [EagerKernel(ROUGH, product, runs=features, launches=3 * features)]
+    return [ClassedKernel(ROUGH, product, runs=features, launches=3 * features)]

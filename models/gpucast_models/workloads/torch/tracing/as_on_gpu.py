@@ -3,7 +3,7 @@
 Fake CUDA tensors would do that by themselves, but cannot run a backward pass on a machine with no GPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -91,11 +91,17 @@ class Unfilled(_OnDevice):
 
 
 class AsOnGpu(_OnDevice):
-    def __init__(self, recorder: OpRecorder) -> None:
+    def __init__(self, recorder: OpRecorder, copies: Mapping[int, Any]) -> None:
+        """``copies`` has the fake tensor for the id of each of the module's own."""
         super().__init__("cpu")
-        self._recorder = recorder
+        self._recorder, self._copies = recorder, copies
+
+    def _copied(self, value: Any) -> Any:
+        """A lambda that a module holds is not copied with it, and so still reaches the original weights."""
+        return self._copies.get(id(value), value) if isinstance(value, torch.Tensor) else value
 
     def call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tuple(map(self._copied, args)), {k: self._copied(it) for k, it in kwargs.items()}
         name = getattr(function, "__name__", "").partition(".")[0]
         if name in _LOOKED_INTO:
             with self:

@@ -14,13 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpucast_data.dtypes import DTYPE_ALIASES
 from gpucast_data.schema.errors import InputError
 from gpucast_models.workloads.torch.allocator import Event
+from gpucast_models.workloads.torch.compiling import EagerCall, Stored
 from gpucast_models.workloads.torch.trace import CHANNELS_LAST, DENSE, SCATTERS, STRIDED, TensorSpec, TracedOp
 from gpucast_models.workloads.torch.tracing import shape_cache
 from gpucast_models.workloads.torch.tracing.known_values import GUESSED, Guesses, SmallValues
 
 MAX_CALLS = 1_000_000
 WORKSPACE = "workspace"
-_ATTRIBUTES = {"stride", "padding", "transposed", "groups", "output_mask", "kernel_size", "training", "dim"}
+_ATTRIBUTES = {
+    *("stride", "padding", "dilation", "transposed", "groups", "output_mask", "kernel_size"),
+    *("training", "dim"),
+}
 _NO_KERNEL = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "lift_fresh_copy"),
@@ -75,8 +79,11 @@ def described(tensor: Any) -> TensorSpec:
 
 
 class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_flow: bool) -> None:
         super().__init__()
+        self.flow: list[EagerCall] | None = [] if keeps_flow else None
+        """Every call in order, with the storages that it reads and writes."""
+        self._names: dict[int, int] = {}
         self.phase = "forward"
         self.events: list[Event] = []
         self.warnings: dict[str, None] = {}
@@ -145,7 +152,7 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
             )
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._live and storage.nbytes():
-            name = len(self.events)
+            name = self._names[key] = len(self.events)
             self.events.append((name, storage.nbytes()))
 
             def free(_: object) -> None:
@@ -153,6 +160,12 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
                 self.events.append((name, 0))
 
             self._live[key] = weakref.ref(storage, free)
+
+    def stored(self, tensor: Any) -> Stored:
+        storage = tensor.untyped_storage()
+        return Stored(
+            self._names[id(storage)] if id(storage) in self._live else -id(storage), storage.nbytes()
+        )
 
     def note(
         self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], given: Mapping[str, Any]
@@ -162,7 +175,11 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
             (key, tuple(value) if isinstance(value, list) else value) for key, value in given.items()
         )
         read, written = tuple(map(described, inputs)), tuple(map(described, outputs))
-        self._calls[name, self.phase, read, written, attributes] += 1
+        key = name, self.phase, read, written, attributes
+        self._calls[key] += 1
+        if self.flow is not None:
+            storages = (tuple(map(self.stored, side)) for side in (inputs, outputs))
+            self.flow.append(EagerCall(_traced(key, 1), *storages))
         if name.startswith("convolution"):
             operands = read[:3] if name.endswith("backward") else (*written, *read[:2])
             # Depthwise convolutions have kernels of PyTorch's own, which take no workspace.
@@ -170,14 +187,12 @@ class OpRecorder(TorchDispatchMode):  # type: ignore[misc]
                 self.events += [(WORKSPACE, sum(tensor.bytes for tensor in operands)), (WORKSPACE, 0)]
 
     def ops(self) -> list[TracedOp]:
-        return [
-            TracedOp(
-                name=name,
-                phase=phase,
-                inputs=inputs,
-                outputs=outputs,
-                attributes={key: list(value) if isinstance(value, tuple) else value for key, value in given},
-                count=count,
-            )
-            for (name, phase, inputs, outputs, given), count in self._calls.items()
-        ]
+        return [_traced(key, count) for key, count in self._calls.items()]
+
+
+def _traced(key: tuple[Any, ...], count: int) -> TracedOp:
+    name, phase, inputs, outputs, given = key
+    attributes = {key: list(value) if isinstance(value, tuple) else value for key, value in given}
+    return TracedOp(
+        name=name, phase=phase, inputs=inputs, outputs=outputs, attributes=attributes, count=count
+    )

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gpucast_data.schema.errors import GpucastError, InputError, shown
 from gpucast_data.workloads.torch import TracedStep
 from gpucast_models.workloads.torch.allocator import Event, replay
+from gpucast_models.workloads.torch.compiling import compiled_ops
 from gpucast_models.workloads.torch.trace import Trace, TracedMemory, TracedOp
 from gpucast_models.workloads.torch.tracing.as_on_gpu import AsOnGpu
 from gpucast_models.workloads.torch.tracing.known_values import TRACER_FOLDERS, DataLoopError
@@ -74,7 +75,10 @@ def trace_module(module: Any, inputs: Any, step: TracedStep) -> Trace:
         raise InputError(
             "inputs", f"inputs must be a tensor, or a tuple or dict of the arguments, got {shown(inputs)}."
         )
-    mode, recorder = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), OpRecorder()
+    mode, recorder = (
+        fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+        OpRecorder(keeps_flow=step.compile),
+    )
     mode.cache_enabled = False  # The recorder has a faster one.
     with users_code("module", "The model could not be traced"), torch.inference_mode(False):
         faking = _Faking(mode)
@@ -91,14 +95,17 @@ def trace_module(module: Any, inputs: Any, step: TracedStep) -> Trace:
         for tensor in (*weights, *tensors_in(given)):
             recorder.hold(tensor)
         lasting = len(recorder.events)
-        with mode, recorder, AsOnGpu(recorder), torch.compiler.set_stance("force_eager"):
+        with mode, recorder, AsOnGpu(recorder, copies), torch.compiler.set_stance("force_eager"):
             result = _run(module.train(step.training), given, step, recorder)
         trained = [tensor for tensor in module.parameters() if tensor.grad is not None]
         optimizer = _OPTIMIZERS[step.optimizer if step.training else "none"]
         recorder.events += _optimizer_events([tensor.nbytes for tensor in trained], optimizer)
-        del result
+        lasts = (*tensors_in(result), *(it.grad for it in trained), *weights, *tensors_in(given))
+        results = dict.fromkeys(recorder.stored(tensor).name for tensor in lasts)
+        del result, lasts
         module.zero_grad()
-    ops = (*recorder.ops(), *_optimizer_ops(trained, optimizer))
+    own = recorder.ops() if recorder.flow is None else compiled_ops(recorder.flow, results)
+    ops = (*own, *_optimizer_ops(trained, optimizer))
     if not ops:
         raise InputError(
             "module", "The model launches no kernel on these inputs, so there is nothing to cost."
