@@ -1,6 +1,7 @@
 """Each data set's networks, as its authors ran them. A builder returns the module and its inputs."""
 
 import math
+from types import MethodType
 
 import torch
 from torch import nn
@@ -49,6 +50,16 @@ def timm_network(name, batch, size=None, channels_last=False, deployed=False):
     if channels_last:
         return module.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
     return module, images
+
+
+def kernelbench_program(source):
+    """This runs the program's Python."""
+    names = {"__name__": "benchmark_program"}
+    exec(source, names)
+    module = names["Model"](*names["get_init_inputs"]())
+    # They were timed as built, without eval(): batch norms take statistics, and dropout is on.
+    module.train = MethodType(lambda self, mode=True: self, module)
+    return module, tuple(names["get_inputs"]())
 
 
 class _FullExperts(nn.Module):

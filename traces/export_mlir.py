@@ -4,16 +4,17 @@
 
 It runs the programs' Python. StableHLO comes from torchax: install it and einops in an environment of
 their own. The torch dialect comes from the importer that IREE takes from torch-mlir.
- A program that cannot be exported gets a .failed file.
+A program that cannot be exported gets a .failed file.
 """
 
 import sys
 from pathlib import Path
 
 import torch
+from builders import kernelbench_program
 
-from gpucast_data.importers.kernelbench import load_kernelbench
-from gpucast_models.workloads.torch.tracing.benchmark_programs import build
+from gpucast_data.importers.kernelbench import load_kernelbench_sources
+from gpucast_models.workloads.torch.tracing.as_on_gpu import Unfilled
 
 
 def as_stablehlo(program):
@@ -41,13 +42,14 @@ def as_torch_dialect(program):
 if __name__ == "__main__":
     data, out, dialect = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
     export = {"stablehlo": as_stablehlo, "torch": as_torch_dialect}[dialect]
-    for name, source in load_kernelbench([data]).sources.items():
+    for name, source in load_kernelbench_sources([data]).items():
         path = (out / dialect / name).with_suffix(".mlir")
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():
             continue
         try:
-            module, inputs = build(name, source)
+            with torch.device("meta"), Unfilled():
+                module, inputs = kernelbench_program(source)
             if any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules()):
                 raise NotImplementedError("export unrolls a recurrent layer into tens of thousands of ops")
             with torch.no_grad(), torch.device("meta"):

@@ -3,8 +3,9 @@
     python traces/make.py DATA_FOLDER SET...
 
 The sets whose names start with timm need timm, and so an environment with a torchvision that matches
-its torch. neusight and energaizer need transformers. Networks are chosen by a hash of their
-names, never by their error. A set goes on from the traces that it has: delete its file to start again.
+its torch. neusight and energaizer need transformers, and kernelbench, whose Python is run, einops.
+Networks are chosen by a hash of their names, never by their error.
+A set goes on from the traces that it has: delete its file to start again.
 """
 
 import gc
@@ -19,6 +20,7 @@ import torch
 from random_networks import random_network
 
 from gpucast_data.importers import whole_jobs
+from gpucast_data.importers.kernelbench import load_kernelbench_sources
 from gpucast_data.importers.whole_jobs import load_clock_runs
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.torch import TracedStep
@@ -29,7 +31,7 @@ from gpucast_models.workloads.torch.tracing.step import trace_module, users_code
 COUNTS = {
     "timm_inference": 225,
     "timm_training": 40,
-    "timm_compiled": 120,
+    "timm_compiled": 50,
     "timm_memory": 160,
     "mlp": 240,
     "cnn": 240,
@@ -99,6 +101,11 @@ def energaizer(paths):
         yield key, TracedStep(), builders.energaizer_network, (row.model, row.dtype, row.batch, row.seq_len)
 
 
+def kernelbench(paths, compiled):
+    for name, source in load_kernelbench_sources(paths).items():
+        yield name, TracedStep(compile=compiled), builders.kernelbench_program, (source,)
+
+
 def write_families(paths):
     """timm keeps near twins in one source file, so its files are the families that are held out."""
     import timm
@@ -117,6 +124,8 @@ SETS = {
     "synthetic": synthetic,
     "neusight": neusight,
     "energaizer": energaizer,
+    "kernelbench": lambda paths: kernelbench(paths, compiled=False),
+    "kernelbench_compiled": lambda paths: kernelbench(paths, compiled=True),
 }
 
 

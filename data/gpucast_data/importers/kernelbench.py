@@ -3,47 +3,36 @@
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
 from gpucast_data.importers.source import first_csv_files, gpu_names
 
-_PROGRAMS = "programs.tar.gz"
 # The other modes replay CUDA graphs or tune their kernels, which no query asks about.
 _IS_COMPILED = {"torch": False, "torch_compile_inductor_default": True}
 
 
-class TimedPrograms(NamedTuple):
-    runs: pd.DataFrame
-    """``model`` names the program. A ``machine`` is a GPU in one host, and a ``lab`` is who runs that host."""
-    sources: dict[str, str]
-    """Each program's Python, which defines ``Model``, ``get_init_inputs`` and ``get_inputs``."""
-
-
-def load_kernelbench(paths: Sequence[Path]) -> TimedPrograms | None:
-    """None where no path holds it. Nothing is unpacked or run."""
+def load_kernelbench_runs(paths: Sequence[Path]) -> pd.DataFrame | None:
+    """``model`` names the program. A ``machine`` is a GPU in one host, and a ``lab`` runs that host."""
     for path in first_csv_files(paths, "kernelbench", "timings.csv"):
-        if (archive := path.with_name(_PROGRAMS)).is_file():
-            return TimedPrograms(_runs(pd.read_csv(path)), _sources(archive))
+        table = pd.read_csv(path)
+        table = table[table["mode"].isin(_IS_COMPILED)].reset_index(drop=True)
+        return pd.DataFrame(
+            {
+                "model": table["program"],
+                "gpu": gpu_names(table["gpu"]),
+                "machine": table["machine"],
+                "lab": table["machine"].str.rpartition("_")[2],
+                "compile": table["mode"].map(_IS_COMPILED),
+                "runtime_ms": table["ms"],
+            }
+        )
     return None
 
 
-def _runs(table: pd.DataFrame) -> pd.DataFrame:
-    table = table[table["mode"].isin(_IS_COMPILED)].reset_index(drop=True)
-    return pd.DataFrame(
-        {
-            "model": table["program"],
-            "gpu": gpu_names(table["gpu"]),
-            "machine": table["machine"],
-            "lab": table["machine"].str.rpartition("_")[2],
-            "compile": table["mode"].map(_IS_COMPILED),
-            "runtime_ms": table["ms"],
-        }
-    )
-
-
-def _sources(archive: Path) -> dict[str, str]:
-    with tarfile.open(archive) as packed:
+def load_kernelbench_sources(paths: Sequence[Path]) -> dict[str, str]:
+    """Each program's Python, which defines ``Model``, ``get_init_inputs`` and ``get_inputs``."""
+    (timings,) = first_csv_files(paths, "kernelbench", "timings.csv")
+    with tarfile.open(timings.with_name("programs.tar.gz")) as packed:
         files = ((it.name, packed.extractfile(it)) for it in packed if it.name.endswith(".py"))
         return {name.removeprefix("./"): file.read().decode() for name, file in files if file}

@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import pandas as pd
 
 from gpucast_data.gpus import resolve_gpu
 from gpucast_data.importers import whole_jobs
-from gpucast_data.importers.kernelbench import TimedPrograms, load_kernelbench
+from gpucast_data.importers.kernelbench import load_kernelbench_runs
 from gpucast_data.importers.whole_jobs import load_clock_runs
 from gpucast_data.workloads.torch import TorchSettings
 from gpucast_models.kernels.predictor import KernelPredictor
@@ -53,30 +52,17 @@ def _joined(tables: Sequence[pd.DataFrame], predictor: KernelPredictor) -> pd.Da
     return runs.assign(costed=[costed(row) for row in runs.itertuples()])
 
 
-def _program_runs(programs: TimedPrograms) -> pd.DataFrame:
-    """KernelBench's runs. Its programs are built and traced here, which runs their Python."""
-    from gpucast_models.workloads.torch.tracing.benchmark_programs import traced
-
-    runs = programs.runs
-    keys = list(zip(runs["model"], runs["compile"], strict=True))
-    traces = {key: traced(key[0], programs.sources[key[0]], compile=key[1]) for key in dict.fromkeys(keys)}
-    sources = np.where(runs["compile"], COMPILED_PROGRAMS, PROGRAMS)
-    return runs.assign(key=runs["model"], source=sources, trace=[traces[key] for key in keys], training=False)
-
-
 def timed_runs(paths: Sequence[Path], predictor: KernelPredictor) -> pd.DataFrame | None:
-    """None unless the paths hold all four sources and torch is there, as a part fitted to fewer is worse."""
+    """None unless the paths hold all four sources, as a part fitted to fewer is worse."""
     timm, neusight = whole_jobs.load_timm_runs(paths), whole_jobs.load_neusight_runs(paths)
     compiled = whole_jobs.load_timm_runs(paths, compiled=True)
-    locked, programs = load_clock_runs(paths), load_kernelbench(paths)
-    if timm is None or compiled is None or neusight is None or locked is None:
-        return None
-    if programs is None or find_spec("torch") is None:
+    locked, programs = load_clock_runs(paths), load_kernelbench_runs(paths)
+    if timm is None or neusight is None or locked is None or programs is None:
         return None
     sources = {
         "timm_inference": timm[~timm["training"]],
         "timm_training": timm[timm["training"]],
-        "timm_compiled": compiled,
+        **({} if compiled is None else {"timm_compiled": compiled}),
         "neusight": neusight,
         "energaizer": locked.runs.rename(columns={"latency_ms": "runtime_ms"}),
     }
@@ -84,7 +70,9 @@ def timed_runs(paths: Sequence[Path], predictor: KernelPredictor) -> pd.DataFram
     for name, runs in sources.items():
         lab = name.partition("_")[0]
         tables.append(_traced(runs.assign(lab=lab, machine=f"{lab} " + runs["gpu"]), name, keys_of(runs)))
-    return _joined([*tables, _program_runs(programs)], predictor)
+    for name, runs in programs.groupby(np.where(programs["compile"], COMPILED_PROGRAMS, PROGRAMS)):
+        tables.append(_traced(runs.assign(training=False), str(name), list(runs["model"])))
+    return _joined(tables, predictor)
 
 
 def comparable(runs: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:
