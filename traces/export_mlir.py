@@ -1,9 +1,9 @@
 """Export KernelBench's programs to MLIR, for `python -m research.mlir_scores`.
 
-    python traces/export_mlir.py DATA_FOLDER OUT_FOLDER stablehlo|torch
+    python traces/export_mlir.py DATA_FOLDER OUT_FOLDER stablehlo|linalg
 
-It runs the programs' Python. StableHLO comes from torchax: install it and einops in an environment of
-their own. The torch dialect comes from the importer that IREE takes from torch-mlir.
+It runs the programs' Python. StableHLO comes from torchax, which needs a torch before 2.13, and linalg from
+torch-mlir: install them and einops in an environment of their own.
 A program that cannot be exported gets a .failed file.
 """
 
@@ -31,17 +31,18 @@ def as_stablehlo(program):
     return text.replace("precision = [DEFAULT, DEFAULT]", "precision = [HIGHEST, HIGHEST]")
 
 
-def as_torch_dialect(program):
-    from iree.compiler.extras.fx_importer import FxImporter
+def as_linalg(program):
+    from torch_mlir import fx
+    from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-    importer = FxImporter()
-    importer.import_stateless_graph(program.graph)
-    return str(importer.module)
+    # A graph with no state takes its weights as arguments, so none has to be made.
+    graph = program.run_decompositions(get_decomposition_table()).graph_module
+    return str(fx.stateless_fx_import(graph, output_type="linalg-on-tensors"))
 
 
 if __name__ == "__main__":
     data, out, dialect = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
-    export = {"stablehlo": as_stablehlo, "torch": as_torch_dialect}[dialect]
+    export = {"stablehlo": as_stablehlo, "linalg": as_linalg}[dialect]
     for name, source in load_kernelbench_sources([data]).items():
         path = (out / dialect / name).with_suffix(".mlir")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -35,7 +35,7 @@ from gpucast_models.workloads.llm_training import fit as training_fit
 from gpucast_models.workloads.torch.fit_timing import timing_weights
 from gpucast_models.workloads.torch.learned import LearnedTorch, Plain, place_of
 from gpucast_models.workloads.torch.measured_runs import answer_run
-from gpucast_models.workloads.torch.runs import comparable, timed_runs
+from gpucast_models.workloads.torch.runs import COMPILED_PROGRAMS, PROGRAMS, comparable, timed_runs
 from gpucast_models.workloads.torch.timing import StepTimer
 
 _SHIPPED = load_bundle(SHIPPED)
@@ -130,7 +130,8 @@ def pytorch(paths: Sequence[Path]) -> tuple[dict[int, HeldOut], list[Trial]]:
     predictor, runs, trials = Predictor(_SHIPPED), {}, []
     rows = timed_runs(paths, predictor)
     assert rows is not None
-    rows, _ = comparable(rows[rows["trace"].notna()].reset_index(drop=True))
+    is_network = ~rows["source"].isin((PROGRAMS, COMPILED_PROGRAMS, "timm_compiled"))
+    rows, _ = comparable(rows[rows["trace"].notna() & is_network].reset_index(drop=True))
     timer = StepTimer(list(rows["costed"]))
     unmeasured = dict.fromkeys(("runtime", "power", "memory"), ())
     for kept, out in splits(rows["gpu"], rows["fold"]):

@@ -157,3 +157,16 @@ def test_bytecode_that_is_not_base64_is_named():
     with pytest.raises(gpucast.InputError, match="base64") as refusal:
         gpucast.predict({"op": "mlir", "gpu": "l4", "bytecode": "!!"})
     assert refusal.value.field == "bytecode"
+
+
+def test_the_hosts_launches_count_only_when_asked_and_only_in_a_short_graph(cost, dot):
+    def both(side):
+        return (cost(dot(side, side, side, "bf16"), host_launches=it) for it in (False, True))
+
+    alone, launched = both(64)
+    assert launched["runtime_ms"]["value"] > 3 * alone["runtime_ms"]["value"]
+    assert launched["runtime_ms"]["value"] <= alone["runtime_ms"]["high"]
+    assert launched["bound"] == "launch" and launched["power_w"]["value"] < alone["power_w"]["value"]
+    assert "launch_bound" in [notice["code"] for notice in alone["notices"]]
+    alone, launched = both(32768)
+    assert launched["runtime_ms"]["value"] == pytest.approx(alone["runtime_ms"]["value"], rel=0.01)

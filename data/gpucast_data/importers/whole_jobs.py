@@ -59,7 +59,9 @@ def load_clock_runs(paths: Sequence[Path]) -> ClockRuns | None:
     return ClockRuns(tables[0].assign(gpu=gpu_names(tables[0]["gpu"])), tables[1]) if tables else None
 
 
-_TIMM_FILE = re.compile(r"benchmark-(infer|train)-amp-n[chw]+-pt\d+-cu\d+-(?:rtx)?(\d{4})(-dynamo)?\.csv(?:\.gz)?")
+_TIMM_FILE = re.compile(
+    r"benchmark-(infer|train)-amp-n[chw]+-pt\d+-cu\d+-(?:rtx)?(\d{4})(-dynamo)?\.csv(?:\.gz)?"
+)
 # Upstream says only "A100-40GB". The PCIe card has the same memory, bandwidth and peak rates.
 _GPUMEMNET_GPU = "a100-sxm-40gb"
 

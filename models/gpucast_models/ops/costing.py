@@ -235,13 +235,9 @@ def cost_graph(graph: Graph, device: Device) -> GraphCost:
 
 
 def _kind_for_host(operation: Operation) -> str:
-    return (
-        "conv"
-        if isinstance(operation, Convolution)
-        else "matmul"
-        if isinstance(operation, Matmul)
-        else "fused"
-    )
+    if isinstance(operation, Convolution):
+        return "conv"
+    return "matmul" if isinstance(operation, Matmul) else "fused"
 
 
 def _classed(launch: GraphLaunch) -> list[ClassedKernel]:

@@ -100,3 +100,29 @@ def test_what_a_gpu_would_refuse_or_a_trace_cannot_hold_is_named():
         gpucast.predict_module(nn.Linear(8, 8).bfloat16(), torch.empty(4, 8), gpu="l4")
     with pytest.raises(InputError, match="sparse tensors"):
         gpucast.predict_module(nn.Embedding(9, 8, sparse=True), torch.ones(4).long(), gpu="l4", training=True)
+
+
+def test_a_matrix_times_a_vector_takes_as_long_as_reading_it():
+    answer = cost(torch.matmul, (SIDE, 2**17), (2**17, 1))
+    assert 1 <= answer["device_ms"] / (4 * SIDE * 2**17 / 3.35e9) < 1.5
+
+
+def test_one_short_call_is_its_launch_and_its_wait():
+    answer = cost(torch.relu, (8, 8))
+    assert answer["bound"] == "launch"
+    assert answer["runtime_ms"]["value"] >= answer["host_ms"] + answer["wait_ms"] > 3 * answer["device_ms"]
+
+
+def test_a_few_long_rows_leave_most_of_the_gpu_idle():
+    def norm_ms(rows):
+        return cost(lambda x: functional.layer_norm(x, x.shape[1:]), (rows, 2**26 // rows))["device_ms"]
+
+    assert norm_ms(8) > 10 * norm_ms(2**14)
+
+
+def test_a_transposed_convolution_pays_for_the_channels_that_pad_its_tiles():
+    def taken_ms(channels):
+        shapes = (16, 64, 32, 64, 64), (64, channels, 3, 3, 3)
+        return cost(functional.conv_transpose3d, *shapes)["device_ms"]
+
+    assert taken_ms(64) / 4 < taken_ms(8) < taken_ms(64)

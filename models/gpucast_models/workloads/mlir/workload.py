@@ -26,7 +26,11 @@ from gpucast_models.workloads.mlir.nests.gpu_mapping import Nest
 
 
 def predict(predictor: KernelPredictor, asked: Asked[Mlir]) -> MlirAnswer:
-    analysis, gpu = analyse(predictor, asked), asked.gpu
+    return answer_for(predictor, asked, analyse(predictor, asked))
+
+
+def answer_for(predictor: KernelPredictor, asked: Asked[Mlir], analysis: Analysis) -> MlirAnswer:
+    gpu = asked.gpu
     traced, cost, launches = analysis.traced, analysis.cost, analysis.cost.launches
     kinds_ms = np.array([sum(it.runtime_ms for it in launches if it.kind == kind) for kind in KINDS])
     own = LocalCorrections(predictor, asked.op, place_of(gpu, kinds_ms))

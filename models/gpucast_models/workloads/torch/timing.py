@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +72,6 @@ class StepTimer:
 
     def __init__(self, steps: Sequence[Costed], machines: Sequence[str] | None = None) -> None:
         """Steps that were timed on the same one of ``machines`` share a term for its host's speed."""
-        self._steps = len(steps)
         parts: list[tuple[int, list[Roof]]] = []
         for at, step in enumerate(steps):
             parts += ((3 * at, roofs) for roofs in _kernel_roofs(step))
@@ -113,19 +113,20 @@ class StepTimer:
 
     def fit(self, measured_ms: Floats, counts: Floats) -> dict[str, float]:
         """The weights that fit the measured times best, where each step counts as this many runs."""
-        total_of = self._total_of[self._part_of]
-        kept = counts > 0
-        cells = total_of[self._rows] // 3 * len(self.terms) + self._columns
+        from scipy.sparse import csr_array  # Only training has scipy.
 
-        def slopes(weights: Floats) -> Floats:
+        total_of, kept = self._total_of[self._part_of], np.flatnonzero(counts)
+        roofs = np.arange(len(total_of))
+        terms_of_roofs = csr_array((self._values, (self._rows, self._columns)))
+
+        def slopes(weights: Floats) -> Any:
             roofs_ms, parts_ms, (device_ms, host_ms, wait_ms) = self._times_ms(weights)
             both_ms = call_ms(device_ms, host_ms, 0)
             pulls = [(it / both_ms) ** (OVERLAP - 1) for it in (device_ms, host_ms, both_ms)]
             of_total = (np.array(pulls) / (both_ms + wait_ms)).T.ravel()
             of_part = (roofs_ms / np.maximum(parts_ms, np.finfo(float).tiny)[self._part_of]) ** (OVERLAP - 1)
             shares = roofs_ms * of_part * of_total[total_of]
-            summed = np.bincount(cells, shares[self._rows] * self._values, self._steps * len(self.terms))
-            return summed.reshape(self._steps, -1)[kept].astype(float)
+            return csr_array((shares, (total_of // 3, roofs)))[kept] @ terms_of_roofs
 
         fitted = robust_fit(
             lambda weights: np.log(measured_ms / self._step_ms(weights))[kept],

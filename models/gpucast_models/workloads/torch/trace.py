@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import msgspec
 from msgspec.structs import astuple
@@ -59,15 +59,22 @@ class TracedOp:
 
     @property
     def label(self) -> str:
-        return (
-            f"{FUSED}({', '.join(self.attributes['ops'])})"[:_LONGEST_NAME]
-            if self.name == FUSED
-            else self.name
-        )
+        if self.name != FUSED:
+            return self.name
+        return f"{FUSED}({', '.join(self.attributes['ops'])})"[:_LONGEST_NAME]
 
     @property
     def bytes(self) -> int:
         return sum(tensor.bytes for tensor in (*self.inputs, *self.outputs))
+
+
+class _FusedAttributes(TypedDict):
+    ops: list[_Name]
+    elements: _Size
+    instructions: _Size
+    fp64_instructions: _Size
+    reductions: _Size
+    cols: _Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,5 +143,6 @@ def _read(data: Mapping[str, Any], most_ops: int) -> Trace:
     if any(len(tensor.shape) > _MOST_AXES or tensor.elements > _MOST for tensor in tensors):
         raise ValueError(f"a tensor has at most {_MOST_AXES} axes and {_MOST:.1e} elements")
     ops = [{**op, **{side: [tensors[at] for at in op[side]] for side in _SIDES}} for op in data["ops"]]
+    msgspec.convert([op["attributes"] for op in ops if op["name"] == FUSED], list[_FusedAttributes])
     step = checked(fields_of(TracedStep), data["step"], "a trace")
     return msgspec.convert({**data, "ops": ops, "step": step}, Trace)

@@ -27,7 +27,7 @@ from gpucast_models.ops.classes import ROUGH, UNKNOWN, ClassedKernel
 from gpucast_models.ops.costing import DECIDING_SHARE
 from gpucast_models.ops.host import HOST_INTERVAL, call_interval
 from gpucast_models.ops.notices import dtype_notices, fit_notices, unknown_op_notices
-from gpucast_models.ops.operations import FusedAttention, Product, Stream
+from gpucast_models.ops.operations import Product, Stream
 from gpucast_models.physics.runtime import speed_of_light
 from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.corrections import LocalCorrections
@@ -206,7 +206,6 @@ def _is_unmeasured(kernel: ClassedKernel) -> bool:
         kernel.kind in (UNKNOWN, ROUGH)
         or (isinstance(operation, Product) and operation.dtype == "fp64")
         or (isinstance(operation, Stream) and operation.fp64_instructions > 0)
-        or (isinstance(operation, FusedAttention) and operation.dtype == "fp32")
     )
 
 

@@ -98,7 +98,7 @@ export const mlir = {
   switched: ({ text, file, ...others }) => others,
   fields: ({ source }, { ops }) => [
     { name: "source", label: "Program", enum: [["text", "pasted"], ["file", "from a file"]], required: true, switches: true },
-    ...fieldsOf(ops.get("mlir"), ["entry", "dims", "grid", "fuse_attention"], ["text", "bytecode"]),
+    ...fieldsOf(ops.get("mlir"), ["entry", "dims", "grid", "fuse_attention", "host_launches"], ["text", "bytecode"]),
     CANDIDATES,
     PRICES,
     source === "file" ? SOURCES.file : SOURCES.text,

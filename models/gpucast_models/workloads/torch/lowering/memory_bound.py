@@ -49,10 +49,8 @@ def pointwise(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
 @rule(FUSED)
 def _fused(op: TracedOp, tf32: bool) -> list[ClassedKernel]:
     own = op.attributes
-    moved = replace(
-        stream(op), instructions=float(own["instructions"]), fp64_instructions=float(own["fp64_instructions"])
-    )
-    counts = {name: int(own[name]) for name in ("elements", "reductions", "cols")}
+    moved = replace(stream(op), instructions=own["instructions"], fp64_instructions=own["fp64_instructions"])
+    counts = {name: own[name] for name in ("elements", "reductions", "cols")}
     return [fused_kernel(moved, **counts, turns="turn" in own["ops"])]
 
 
@@ -212,8 +210,8 @@ def _rowwise(op: TracedOp, kind: str, variant: str, cols: int) -> list[ClassedKe
     first = op.inputs[0]
     rowwise = Rowwise(kind=variant, rows=first.elements // cols, cols=cols, moved_bytes=op.bytes)
     traits = {"short_rows": min(scale(cols, 1024, 6), 0)}
-    # A block takes each row.
-    kernels = [ClassedKernel(kind, rowwise, traits, serial_bytes=first.bytes / rowwise.rows)]
+    # A block takes each row: it reads it to sum it, reads it again and writes it.
+    kernels = [ClassedKernel(kind, rowwise, traits, serial_bytes=3 * first.bytes / rowwise.rows)]
     if kind == "norm":
         kernels = [replace(kernels[0], visits=rowwise.rows * max(cols, _NORM_ROW_VISITS))]
     # These kernels need dense rows, so they copy any other input first.
