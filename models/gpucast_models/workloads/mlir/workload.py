@@ -141,7 +141,7 @@ def _notices(analysis: Analysis, *, has_runs: bool) -> Iterator[Notice]:
         yield Notice(
             "runtime_transferred",
             f"No whole graph was measured on {gpu.name}, so the time is a sum of kernels, and its interval "
-            "is set from programs that another compiler ran. `gpucast calibrate` corrects both from your own runs.",
+            "is set from programs that Inductor compiled. `gpucast calibrate` corrects both from your runs.",
         )
     if cost.is_extrapolated:
         yield Notice(
