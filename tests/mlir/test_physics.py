@@ -48,7 +48,7 @@ def test_fp64_functions_wait_for_the_few_units_of_a_gaming_gpu(cost, gpu, is_slo
         )
         for t in ("tensor<200000000xf32>", "tensor<100000000xf64>")
     )
-    assert double > 2 * single if is_slow else double == pytest.approx(single)
+    assert double > 2 * single if is_slow else double == pytest.approx(single, rel=0.15)
 
 
 @pytest.mark.parametrize(

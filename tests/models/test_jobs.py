@@ -63,7 +63,8 @@ def test_predict_torch_saves_a_profile_that_every_door_takes(cli, tmp_path):
     assert (
         cli("predict", "torch", trace, "--gpu", "t4", "--save-profile", path, "--steps", 200000).status == 0
     )
-    assert json.loads(path.read_text()) == stored("traced")
+    step = stored("traced")["profile"]["trace"]["step"] | {"compile": False}
+    assert json.loads(path.read_text()) == with_trace(version=2, step=step)
     query = stored("traced") | {"gpu": "l4"}
     answer = gpucast.predict(query)
     assert cli("predict", "job", path, "--gpu", "l4", "--json").json_lines == [answer]

@@ -244,6 +244,10 @@ def _classed(launch: GraphLaunch) -> list[ClassedKernel]:
     """The kernels whose class is costed as in PyTorch. There are none where a kernel model knows best."""
     operation = launch.operation
     if isinstance(operation, Convolution) and operation.flops and operation.dtype != "fp64":
+        if operation.is_filter_gradient:
+            if operation.groups == 1:
+                return []
+            operation = operation.forward()
         if operation.dtype not in ("fp32", "tf32"):
             # Compilers keep a whole network in channels-last order for the formats whose kernels need it.
             operation = replace(operation, channels_last=True)

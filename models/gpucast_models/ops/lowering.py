@@ -1,7 +1,6 @@
 """From an operation to calls of the kernels that were measured."""
 
 import math
-from dataclasses import replace
 from functools import singledispatch
 
 from gpucast_data.dtypes import DTYPES
@@ -23,7 +22,6 @@ _NARROW_FALLBACKS = ("fp8", "bf16", "fp16", "fp32")
 _STREAM_DTYPE, _STREAM_BYTES = "fp32", 4
 # Loads, addresses and stalls take the rest of the cycles.
 _ISSUE_SHARE = 0.6
-_LARGEST_WINDOW = 11
 _FEW_COLUMNS, _HALVES = 8, ("bf16", "fp16")
 # The backward pass has five products to the forward's two, as it works out the scores again.
 _ATTENTION_BACKWARD = 2.5
@@ -72,21 +70,17 @@ def _convolution(op: operations.Convolution, gpu: Gpu) -> list[Call]:
         return []
     taps, pixels = math.prod(op.window), math.prod(op.output)
     side = round(math.sqrt(taps))
-    if op.groups == 1 and (taps == 1 or side > _LARGEST_WINDOW or len(op.window) == 1):
+    if op.groups == 1 and (taps == 1 or side > operations.LARGEST_WINDOW or len(op.window) == 1):
         # Libraries run these as one product. A huge window is that of a filter's gradient.
         product = operations.Matmul(
             m=op.batch * pixels, n=op.out_channels, k=op.in_channels * taps, dtype=op.dtype
         )
         return _matmul(product, gpu)
-    if side > _LARGEST_WINDOW and taps > pixels:
-        # A grouped filter's gradient does the work of the forward pass, whose batch it sums over.
-        batch, channels = op.in_channels // op.groups, op.batch * op.groups
-        return _convolution(
-            replace(op, batch=batch, in_channels=channels, output=op.window, window=op.output), gpu
-        )
+    if op.is_filter_gradient:
+        return _convolution(op.forward(), gpu)
     # The kernel is 2-D with a square filter: take the nearest such, and scale by the work.
     width = op.output[-1] if len(op.output) > 1 else math.isqrt(pixels)
-    height, padding = pixels // width, (side - 1) // 2 if side <= _LARGEST_WINDOW else 0
+    height, padding = pixels // width, (side - 1) // 2 if side <= operations.LARGEST_WINDOW else 0
     dtype = runnable(op.dtype, gpu)
     kernel = Conv(
         batch=op.batch,

@@ -6,7 +6,7 @@ A ``dtype`` is that of the operands: a name in ``DTYPES``, or ``fp64``.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from gpucast_data.gpus import Gpu
@@ -18,6 +18,7 @@ _ROW_ON_CHIP = 2048
 # The rank of each update that a factorisation makes to the rest of its matrix.
 _PANEL = 64
 _SKINNY = 8
+LARGEST_WINDOW = 11
 # Larger matrices of a batch are factorised one after another, unless the method has a batched form.
 _LARGEST_BATCHED = 32
 
@@ -72,6 +73,19 @@ class Convolution(Operation):
     def flops(self) -> int:
         taps = self.in_channels // self.groups * math.prod(self.window)
         return FLOPS_PER_FMA * self.batch * self.out_channels * math.prod(self.output) * taps
+
+    @property
+    def is_filter_gradient(self) -> bool:
+        """A graph spells one as a convolution whose window is a whole image."""
+        return math.prod(self.window) > max(
+            math.prod(self.output), LARGEST_WINDOW ** max(len(self.window), 2)
+        )
+
+    def forward(self) -> "Convolution":
+        """A filter's gradient does the work of the forward pass, whose batch it sums over."""
+        batch, channels = self.in_channels // self.groups, self.batch * self.groups
+        turned = replace(self, batch=batch, in_channels=channels, output=self.window, window=self.output)
+        return replace(turned, dilation=1, channels_last=True)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -140,7 +140,7 @@ def test_a_saved_trace_opens_whole_and_keeps_its_step(saved):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "Upgrade gpucast"),
+        ({"version": 3}, "Upgrade gpucast"),
         ({"format": None}, "not a trace"),
         ({"ops": []}, "damaged"),
         ({"tensors": []}, "damaged"),

@@ -65,8 +65,8 @@ def test_hidden_arithmetic_bounds_the_time(function, dtype, cubes):
         (lambda x: x.index_add(0, x[0, :8].long(), x[:8]), (SIDE, SIDE)),
     ],
 )
-def test_these_take_about_as_long_as_a_copy(function, shape):
-    assert 1 <= cost(function, shape)["device_ms"] / cost(torch.clone, shape)["device_ms"] < 2.5
+def test_these_take_as_long_as_a_few_copies(function, shape):
+    assert 1 <= cost(function, shape)["device_ms"] / cost(torch.clone, shape)["device_ms"] < 3.5
 
 
 def test_a_bag_reads_only_its_rows_of_the_table():

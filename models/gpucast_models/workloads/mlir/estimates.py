@@ -45,14 +45,12 @@ def runtime_of(
     widening = _UNSURE_WIDENING if unsure else 1
     low, high = min(max(low / widening, cost.least_ms), value), high * widening
     basis = _runtime_basis(cost, correction, unsure=unsure, calibrated=own.calibrates("runtime"))
-    interval, (host_ms, wait_ms) = (
-        Interval(math.log(low / value), math.log(high / value)),
-        host_times_ms(cost, own),
-    )
+    interval = Interval(math.log(low / value), math.log(high / value))
+    host_ms, wait_ms = host_times_ms(cost, own)
     if host_launches:
         interval = call_interval(value, host_ms, wait_ms, interval, _HOST)
         value = float(call_ms(value, host_ms, wait_ms))
-    elif not correction.runtime_spread:
+    elif not correction.runtime_spread and basis != CALIBRATED:
         # Most runtimes do launch from the host, and whoever timed a graph would see that.
         interval = Interval(interval.low, math.log(call_ms(high, host_ms, wait_ms) / value))
     if basis != EXTRAPOLATED:
