@@ -24,6 +24,11 @@ class KernelQuery(TypedDict, total=False):
     causal: object
     window: object
     kv_dtype: object
+    pattern: object
+    stride: object
+    grid_width: object
+    density: object
+    block: object
     projections: object
     kv_lora_rank: object
     rope_dim: object
@@ -42,7 +47,6 @@ class KernelQuery(TypedDict, total=False):
     height: object
     width: object
     kernel_size: object
-    stride: object
     padding: object
     groups: object
     rows: object
@@ -81,7 +85,10 @@ class LlmInferenceQuery(TypedDict, total=False):
     backend: object
     tp: object
     pp: object
+    dp: object
     ep: object
+    balanced_experts: object
+    router: object
     batching: object
     gpu_memory_utilization: object
     max_batch: object
@@ -95,7 +102,16 @@ class LlmInferenceQuery(TypedDict, total=False):
     host_memory_gib: object
     host_memory_gb_s: object
     ffn_gpus: object
+    replicas: object
+    prefill: object
+    length_cv: object
+    system_prompt_tokens: object
+    system_prompts: object
+    turns: object
+    turn_gap_s: object
+    samples: object
     concurrency: object
+    rate_rps: object
     requests_per_client: object
     equal_lengths: object
 
@@ -144,6 +160,7 @@ class MlirQuery(TypedDict, total=False):
     trip_count: object
     f32_matmul: object
     fuse_attention: object
+    host_launches: object
     backend: object
     power_limit_w: object
     sm_clock_mhz: object

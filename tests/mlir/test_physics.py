@@ -84,7 +84,7 @@ def test_a_depthwise_filters_gradient_costs_as_its_forward_pass(cost):
         return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layouts, 256)
 
     shapes = (64, 56, 56, 256), (3, 3, 1, 256)
-    gradient = cost(lowered(lambda x, w: jax.vjp(convolve, x, w)[1](x)[1], *shapes))
+    gradient = cost(lowered(lambda x, w, y: jax.vjp(convolve, x, w)[1](y)[1], *shapes, shapes[0]))
     assert time_ms(gradient) == pytest.approx(time_ms(cost(lowered(convolve, *shapes))))
 
 
