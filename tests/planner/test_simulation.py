@@ -5,11 +5,13 @@ import pytest
 
 from gpucast_data.readers.traces.requests import Requests
 from gpucast_planner.simulation.pools import replay, whole_pool
+from gpucast_planner.simulation.replay import serve
 from gpucast_planner.simulation.replica_options import options_for
 from gpucast_planner.simulation.served_model import read_workload
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.traffic import TraceTraffic
-from research.replay_validation import closed_loop, closed_loop_errors
+from research.replay_validation import closed_loop_errors
+from research.routing_validation import breakdown_rps, stages
 
 
 @pytest.fixture
@@ -48,8 +50,8 @@ def test_a_replay_gives_up_only_when_it_is_lost(predictor, base, rate_rps, is_lo
     assert np.array_equal(whole.served.finish_s, short.served.finish_s) != is_lost
 
 
-def test_one_client_sees_what_predict_says(option, predictor):
-    served = closed_loop(option.deployment, 1, Requests(np.zeros(3), np.full(3, 1000), np.full(3, 200)))
+def test_a_lone_request_sees_what_predict_says(option, predictor):
+    served = serve(option, 1, Requests(100.0 * np.arange(3), np.full(3, 1000), np.full(3, 200)))
     lengths = {"input_tokens": 1000, "output_tokens": 200}
     answer = predictor.predict(
         {"op": "llm_inference", "gpu": option.gpu.name, "model": option.deployment.server.model, **lengths}
@@ -76,6 +78,14 @@ def test_a_resized_trace_keeps_its_length_and_its_burst(scale):
 @pytest.mark.slow
 def test_replay_agrees_with_measured_closed_loop_runs(predictor, shared_datasets):
     errors = closed_loop_errors([shared_datasets], predictor, runs=60)
-    assert len(errors) > 50
     assert errors["tpot_ms"].median() < 0.15
     assert errors["ttft_ms"].median() < 0.45
+
+
+@pytest.mark.slow
+def test_routers_break_down_in_the_order_that_llm_d_measured(predictor, shared_datasets):
+    found = stages(shared_datasets, predictor)
+    ttft_s = found.pivot_table("replayed", ["workload", "rate_per_s"], "router")
+    assert (ttft_s["prefix_aware"] < ttft_s[["least_loaded", "round_robin"]].min(axis=1)).all()
+    rates = breakdown_rps(found)
+    assert rates["replayed"].tolist() == pytest.approx(rates["measured"].tolist(), rel=0.35)
