@@ -126,14 +126,14 @@ class _Study:
         self.rate_rps = options.rate_rps or self.load["rate_rps"] or 0
         self.server = setup.serving | (setup.layout or {})
         gpus = LlmServer(model=setup.model, **self.server).gpus if setup.layout else None
-        self.price = prices.of(setup.gpu) if setup.gpu else None
+        self.price = price = prices.of(setup.gpu) if setup.gpu else None
         self.answer: ServedDeployment = {
             "name": observed.name,
-            "model": setup.architecture and (setup.architecture.name or setup.architecture.model_type),
-            "gpu": setup.gpu and setup.gpu.name,
+            "model": (model.name or model.model_type) if (model := setup.architecture) else None,
+            "gpu": setup.gpu.name if setup.gpu else None,
             "replicas": observed.replicas,
             "gpus_per_replica": gpus,
-            "usd_per_hour": gpus and self.price and observed.replicas * gpus * self.price.usd_per_gpu_hour,
+            "usd_per_hour": observed.replicas * gpus * price.usd_per_gpu_hour if gpus and price else None,
             "missing": setup.missing,
             "traffic": observed.traffic,
             "peak": observed.peak,
