@@ -144,3 +144,9 @@ def test_a_job_has_its_nodes_gpu_unless_it_names_another():
 def test_the_driver_names_a_gpu_that_slurm_has_a_nickname_for():
     metrics = b'DCGM_FI_DEV_GPU_UTIL{gpu="0",Hostname="g1.example.org",modelName="NVIDIA GeForce RTX 3090"} 5'
     assert listed("NodeName=g1 Gres=gpu:rtx30:4 State=IDLE", metrics=metrics) == [("g1", "rtx-3090", 4, 0)]
+
+
+def test_a_total_is_no_node_and_sinfo_may_have_semicolons():
+    table = gpucast.cluster_report(nodes=b"node,gpu,gpus\nn1,h100-sxm,8\nn2,h100-sxm,8\nTotal,,16\n")
+    assert table["gpus"] == 16 and "a total" in table["warnings"][0]
+    assert gpucast.cluster_report(nodes=b"NODELIST;STATE;GRES\nn[1-2];idle;gpu:h100:8\n")["gpus"] == 16

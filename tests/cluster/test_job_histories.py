@@ -344,3 +344,10 @@ def test_real_histories(shared_datasets):
     ]
     theta = history((shared_datasets / "clusters/thetagpu_jobs.csv.gz").read_bytes())
     assert (len(theta.jobs), theta.jobs.limit_s.min() >= 60) == (15_824, True)
+
+
+@pytest.mark.parametrize("delimiter", ["|", "|#", ";", "\t"])
+def test_sacct_with_no_header_may_have_another_delimiter(delimiter):
+    times = ["2026-05-04T09:00:00", "2026-05-04T09:30:00", "2026-05-04T11:30:00"]
+    rows = ([job, "ann", "COMPLETED", *times, "cpu=8,gres/gpu=4,node=1"] for job in ("101", "102"))
+    assert gpucast.cluster_report(jobs="\n".join(map(delimiter.join, rows)).encode())["gpu_hours"] == 16

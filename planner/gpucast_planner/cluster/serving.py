@@ -239,28 +239,24 @@ class _Study:
     def _calibrate(self) -> float:
         """How many times slower than predicted it ran, at its highest load."""
         loads = [it for it in self.observed.loads() if "tpot_ms" in it[1]]
-        if not loads:
-            self.warn(
-                "not_calibrated", "It has too few timed requests to learn from, so it is not calibrated."
-            )
-            return 1
-        self.progress("Calibrating", 0, 1)
-        fields, readings = loads[-1]
-        slowdown = readings["tpot_ms"] / self._latency(self.plain, fields)["value"]
+        slowdown = math.nan
+        if loads:
+            self.progress("Calibrating", 0, 1)
+            slowdown = loads[-1][1]["tpot_ms"] / self._latency(self.plain, loads[-1][0])["value"]
         if self.setup.is_inferred and not 1 / _UNLIKE < slowdown < _UNLIKE:
             self.setup.missing.append("tp")
-            self.answer["gpus_per_replica"] = self.answer["usd_per_hour"] = self.answer["plan"] = None
             message = (
-                "Its cache fits a layout that its latencies do not. Check llm and gpu, and give tp and dtype."
+                "No latency confirms the layout that its cache suggests. Check gpu, and give tp and dtype."
             )
-            raise InputError("tp", message, "deployment_unknown")
+            raise self._disowned("deployment_unknown", message)
+        if not loads:
+            self.warn("not_calibrated", "It has too few timed requests, so it is not calibrated.")
+            return 1
         if not _LEAST_SLOWDOWN < slowdown < _MOST_SLOWDOWN:
-            self.answer["gpus_per_replica"] = self.answer["usd_per_hour"] = self.answer["plan"] = None
-            raise InputError(
-                "tp",
+            raise self._disowned(
+                "implausible",
                 f"Its tokens take {slowdown:.2f} times as long as predicted, so it is hardly this model, GPU "
                 "and layout. Check llm, gpu, tp, pp and dtype.",
-                "implausible",
             )
         runs = [Run(self._query(fields), readings) for fields, readings in loads]
         bundle, report = calibrate(self.plain.bundle, Measured(runs=runs))
@@ -276,6 +272,10 @@ class _Study:
             "replayed_tpot_ms": None,
         }
         return slowdown
+
+    def _disowned(self, code: str, message: str) -> InputError:
+        self.answer["gpus_per_replica"] = self.answer["usd_per_hour"] = self.answer["plan"] = None
+        return InputError("tp", message, code)
 
     def _find_limits(self, replayer: Replayer, measured_slowdown: float) -> None:
         replicas, peak_rps = self.observed.replicas, self.load["rate_rps"]

@@ -29,6 +29,7 @@ from gpucast_data.readers.cluster.slurm_nodes import (
 from gpucast_data.schema.errors import InputError
 
 _TABLE_HEADING = re.compile(r"(?i)\b(?:gpus|gpu[ _-]?count)\b")
+_TOTAL = re.compile(r"(?i)(?:grand |sub-?)?(?:totals?|sum):?")
 _TABLE_COLUMNS = {
     **dict.fromkeys(("node", "name", "host", "hostname", "nodelist"), "node"),
     **dict.fromkeys(("gpu", "gputype", "gpumodel"), "gpu"),
@@ -91,7 +92,9 @@ def _table_rows(text: str, bad: BadRows) -> Iterator[SlurmRow]:
     for record in table.records:
         row = dict(zip(names, record.cells, strict=False))
         count = re.fullmatch(r"(\d{1,5})(?:[.,]0+)?", row.get("gpus", ""), re.ASCII)
-        if len(record.cells) > len(names) or not count or not row.get("node"):
+        if _TOTAL.fullmatch(row.get("node", "")):
+            bad.add([record.number], "a total in the place of a node")
+        elif len(record.cells) > len(names) or not count or not row.get("node"):
             bad.add([record.number], "no node or no whole number of gpus")
         else:
             gres = ":".join(filter(None, ("gpu", re.sub("[:,=()]", " ", row.get("gpu", "")), count[1])))

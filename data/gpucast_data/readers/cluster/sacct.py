@@ -35,8 +35,9 @@ _SACCT_ONLY = re.compile(r"\b(?:JobID|JobIDRaw|AllocTRES|AllocGRES)\b", re.IGNOR
 
 def sacct_cells(first: str, blocks: Iterator[str], stated: str | None) -> JobCells | None:
     """None if the text is not sacct's. ``stated`` are the fields of a file with no header."""
-    sample = [line for line in first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if "|" in line]
-    separator = "|#" if sample and sample[0].count("|") == sample[0].count("|#") else "|"
+    lines = first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+    separator = _separator(lines)
+    sample = [line for line in lines if separator in line]
     header = next((line for line in sample[:_HEADER_SEARCH_LINES] if _SACCT_ONLY.search(line)), "")
     notices, rows = [], [line.split(separator) for line in sample]
     if header and '"' not in header:
@@ -69,6 +70,15 @@ def sacct_cells(first: str, blocks: Iterator[str], stated: str | None) -> JobCel
         limit_unit_s=LIMIT_UNITS_S.get(squeezed(roles.get("limit", ""))),
         notices=notices,
     )
+
+
+def _separator(lines: Sequence[str]) -> str:
+    """sacct's ``--delimiter``. With a header, a file of tabs or semicolons is read as any table is."""
+    for mark in "\t;":
+        if lines[0].count(mark) > lines[0].count("|") and is_job_row(lines[0].split(mark)):
+            return mark
+    text = "".join(lines)
+    return "|#" if text.count("|#") > text.count("|") / 2 else "|"
 
 
 def _usual_width(rows: Sequence[Sequence[str]]) -> int:

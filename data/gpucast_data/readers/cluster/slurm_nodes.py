@@ -118,8 +118,8 @@ def json_rows(document: Mapping[str, Any]) -> Iterator[SlurmRow]:
 
 
 def sinfo_rows(text: str, bad: BadRows) -> Iterator[SlurmRow]:
-    """In any order of columns, separated by bars or spaces."""
-    separator = "|" if "|" in text else None
+    """In any order of columns, separated by bars, semicolons or spaces."""
+    separator = "|" if "|" in text else ";" if text.count(";") >= text.strip().count("\n") + 1 else None
     lines = [
         (number, [cell.strip() for cell in line.split(separator)])
         for number, line in enumerate(text.split("\n"), 1)

@@ -52,6 +52,7 @@ VLLM_EXPORTER = Exporter(
     counters=tuple(dict.fromkeys(name for column in (*_COUNTERS, *_GAUGES) for name in _NAMES[column])),
     coarse=(_CONFIG, *(name for column in _COARSE for name in _NAMES[column])),
 )
+_NEEDED = {"requests", "input_tokens", "output_tokens"}
 _WITHIN_A_SERVER = ("engine", "le", "finished_reason")
 # A window is five minutes, or longer to hold so many requests that chance makes no peak.
 _WINDOW_S, _LONGEST_WINDOW_S, _WINDOW_REQUESTS, _FEWEST_WINDOWS = 300, 3600, 500, 8
@@ -137,16 +138,16 @@ class VllmServer:
 
 
 def vllm_servers(metrics: Metrics) -> list[VllmServer]:
-    """Those that ended a request."""
+    """Those of the models that had a request."""
     found: dict[frozenset[tuple[str, str]], dict[str, list[Series]]] = defaultdict(dict)
     for column, names in _NAMES.items():
         for name in reversed(names):  # Servers of several releases may run side by side.
             own = defaultdict(list)
-            for one in metrics.named(name):
+            for one in (it for it in metrics.named(name) if it.values.min() >= 0):
                 own[frozenset(it for it in one.labels.items() if it[0] not in _WITHIN_A_SERVER)].append(one)
             for labels, series in own.items():
                 found[labels][column] = series
-    found = {labels: it for labels, it in found.items() if "requests" in it and "input_tokens" in it}
+    found = {labels: it for labels, it in found.items() if it.keys() >= _NEEDED}
     is_snapshot = math.isnan(usual_spacing_s(it["requests"][0] for it in found.values()))
     configs = defaultdict(list)
     for one in sorted(metrics.named(_CONFIG), key=lambda it: np.nan_to_num(it.times_s[-1]), reverse=True):
