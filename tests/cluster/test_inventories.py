@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import gpucast
 from gpucast import InputError
 from gpucast._cluster_api import cluster_from
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+import gpucast
 from gpucast import InputError
 from gpucast._cluster_api import cluster_from
 from gpucast_data.readers.cluster.exports import SACCT_FIELDS

@@ -129,7 +129,9 @@ class _Study:
         self.price = price = prices.of(setup.gpu) if setup.gpu else None
         self.answer: ServedDeployment = {
             "name": observed.name,
-            "model": (model.name or model.model_type) if (model := setup.architecture) else None,
+            "model": (model.served_as or model.name or model.model_type)
+            if (model := setup.architecture)
+            else None,
             "gpu": setup.gpu.name if setup.gpu else None,
             "replicas": observed.replicas,
             "gpus_per_replica": gpus,
