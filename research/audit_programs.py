@@ -7,42 +7,46 @@ A case is known by its text, so rows that were measured before a change no longe
 
 import gzip
 import json
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from gpucast_collector.sweeps import audit
 
+Tree = Any
+"""Nested lists and tuples of arrays, or of their shapes."""
 F32, F16, BF16, I32 = "float32", "float16", "bfloat16", "int32"
 
 
-def tensor(*shape, dtype=F32):
+def tensor(*shape: int, dtype: str = F32) -> Tree:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def dense_layers(*widths):
+def dense_layers(*widths: int) -> Tree:
     return [(tensor(before, after), tensor(after)) for before, after in pairwise(widths)]
 
 
-def mlp(layers, x):
+def mlp(layers: Tree, x: Array) -> Tree:
     for weight, bias in layers[:-1]:
         x = jax.nn.relu(x @ weight + bias)
     return x @ layers[-1][0] + layers[-1][1]
 
 
-def train_step(layers, momenta, x, labels):
-    def loss(layers):
+def train_step(layers: Tree, momenta: Tree, x: Array, labels: Array) -> Tree:
+    def loss(layers: Tree) -> Array:
         return -jnp.take_along_axis(jax.nn.log_softmax(mlp(layers, x)), labels[:, None], 1).mean()
 
     momenta = jax.tree.map(lambda old, new: 0.9 * old + new, momenta, jax.grad(loss)(layers))
     return jax.tree.map(lambda weight, step: weight - 0.01 * step, layers, momenta), momenta
 
 
-def convnet(filters, head, x):
+def convnet(filters: Tree, head: Array, x: Array) -> Array:
     for stride, weight in zip((2, 1, 2), filters, strict=True):
         layouts = ("NHWC", "HWIO", "NHWC")
         x = jax.nn.relu(lax.conv_general_dilated(x, weight, (stride, stride), "SAME", None, None, layouts))
@@ -51,8 +55,8 @@ def convnet(filters, head, x):
     return x.mean((1, 2)) @ head
 
 
-def lstm(weight, bias, steps):
-    def step(state, x):
+def lstm(weight: Array, bias: Array, steps: Array) -> Tree:
+    def step(state: Tree, x: Array) -> Tree:
         keep, add, new, show = jnp.split(jnp.concatenate([x, state[0]], -1) @ weight + bias, 4, -1)
         cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(add) * jnp.tanh(new)
         hidden = jax.nn.sigmoid(show) * jnp.tanh(cell)
@@ -61,12 +65,12 @@ def lstm(weight, bias, steps):
     return lax.scan(step, (jnp.zeros((steps.shape[1], len(bias) // 4)),) * 2, steps)[1]
 
 
-def block_weights(width, dtype):
+def block_weights(width: int, dtype: str) -> Tree:
     shapes = [(width,), (width, 3 * width), (width, width), (width,), (width, 4 * width), (4 * width, width)]
     return [tensor(*shape, dtype=dtype) for shape in shapes]
 
 
-def block(weights, x):
+def block(weights: Tree, x: Array) -> Tree:
     first_gain, into, out, second_gain, up, down = weights
     projected = (jax.nn.standardize(x) * first_gain) @ into
     q, k, v = (part.reshape(*x.shape[:2], -1, 64) for part in jnp.split(projected, 3, -1))
@@ -75,26 +79,34 @@ def block(weights, x):
     return x + jax.nn.gelu((jax.nn.standardize(x) * second_gain) @ up) @ down
 
 
-def block_gradient(weights, x):
+def block_gradient(weights: Tree, x: Array) -> Tree:
     return jax.grad(lambda weights: (block(weights, x).astype(F32) ** 2).mean())(weights)
 
 
-def gpt(embedding, blocks, tokens):
+def gpt(embedding: Array, blocks: Tree, tokens: Array) -> Array:
     x = embedding[tokens]
     for weights in blocks:
         x = block(weights, x)
     return jax.nn.standardize(x) @ embedding.T
 
 
-def router(gate, up, down, experts, x):
+def router(gate: Array, up: Array, down: Array, experts: Array, x: Array) -> Array:
     x += (jax.nn.silu(x @ gate) * (x @ up)) @ down
     return jnp.sort(jax.nn.softmax(x @ experts))[:, -2:]
 
 
-def conv(inputs, out_channels, side, stride=1, dilation=1, groups=1, transposed=False):
+def conv(
+    inputs: tuple[int, ...],
+    out_channels: int,
+    side: int,
+    stride: int = 1,
+    dilation: int = 1,
+    groups: int = 1,
+    transposed: bool = False,
+) -> Tree:
     """As PyTorch's layers are by default: fp32, with channels first."""
     rank = len(inputs) - 2
-    options = {
+    options: dict[str, Any] = {
         "window_strides": (1 if transposed else stride,) * rank,
         "padding": [(side - 1,) * 2] * rank if transposed else "VALID",
         "lhs_dilation": (stride if transposed else 1,) * rank,
@@ -108,7 +120,7 @@ def conv(inputs, out_channels, side, stride=1, dilation=1, groups=1, transposed=
 GPT2 = tensor(50257, 768), [block_weights(768, F32)] * 12
 WIDE = dense_layers(1024, 4096, 4096, 1000)
 FILTERS = [tensor(7, 7, 3, 64), tensor(3, 3, 64, 64), tensor(3, 3, 64, 128)]
-GRAPHS = {
+GRAPHS: dict[str, Tree] = {
     "mlp": (mlp, dense_layers(784, 1024, 1024, 10), tensor(256, 784)),
     "wide_mlp": (mlp, WIDE, tensor(8192, 1024)),
     "train_step": (train_step, WIDE, WIDE, tensor(512, 1024), tensor(512, dtype=I32)),
@@ -120,7 +132,7 @@ GRAPHS = {
     "router": (router, *[tensor(512, 1536)] * 2, tensor(1536, 512), tensor(512, 16), tensor(128, 512)),
 }
 CUBE = tensor(64, 1024, 1024)
-OPERATORS = {
+OPERATORS: dict[str, Tree] = {
     "conv_1d": conv((32, 64, 16384), 128, 3),
     "conv_1d_dilated": conv((32, 64, 32768), 128, 3, stride=3, dilation=4),
     "conv_1d_transposed": conv((16, 64, 8192), 64, 5, stride=2, transposed=True),
@@ -140,12 +152,12 @@ OPERATORS = {
 }
 
 
-def case(name, function, *arguments):
+def case(name: str, function: Callable[..., Tree], *arguments: Tree) -> dict[str, str]:
     lowered = jax.jit(lambda *given: function(*given)).trace(*arguments).lower(lowering_platforms=("cuda",))
     return {"op": "mlir", "entry": name, "text": lowered.as_text().replace("@main", f"@{name}")}
 
 
-def main():
+def main() -> None:
     for part, programs in {"graphs": GRAPHS, "operators": OPERATORS}.items():
         cases = [case(name, *program) for name, program in programs.items()]
         sweep = json.dumps({"version": 1, "power": part == "graphs", "cases": cases})

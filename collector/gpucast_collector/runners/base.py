@@ -39,7 +39,7 @@ def float_type(dtype: str, kernel: str) -> torch.dtype:
 
 def require_release(least: tuple[int, int], kernel: str) -> None:
     """For the few calls that are newer than the oldest PyTorch that the collector runs on."""
-    if torch.__version__ < least:  # type: ignore[operator]
+    if torch.__version__ < least:
         raise Unsupported(f"{kernel} needs PyTorch {least[0]}.{least[1]}, and this is {torch.__version__}.")
 
 

@@ -181,7 +181,9 @@ def _as_read(sample: pd.DataFrame) -> pd.DataFrame:
 
 def _unseen_interval(errors: pd.DataFrame) -> Interval:
     """Each op on each GPU counts the same, or the GEMMs at the limit would speak for all."""
-    even = errors.groupby(["gpu", "op"]).sample(200, replace=True, weights="stands_for", random_state=0)
+    even = errors.groupby(["gpu", "op"]).sample(
+        200, replace=True, weights=errors["stands_for"], random_state=0
+    )
     return conformal(even["scaled"], even["gpu"] + even["op"], symmetric=True)
 
 

@@ -159,7 +159,7 @@ def _serving_steps(runs: pd.DataFrame) -> Iterator[pd.DataFrame]:
                 flops=FLOPS_PER_FMA * model.active_parameters * tokens / gpus,
                 bytes=(weight_bytes(model, dtype) + batch * cached) / gpus,
                 runtime_ms=1000 * batch / rows["output_tokens_per_s"].to_numpy(),
-                group=name,
+                group=str(name),
             )
 
 
