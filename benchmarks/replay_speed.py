@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,16 +47,25 @@ def main():
         replay_s(steps, REPLICAS, read_trace(whole).requests)
         own_rps = len(lines) / (time.process_time() - start_s)
     print(f"read and replayed, requests a second: {own_rps:,.0f}, and AISimulate {peer_rps:,.0f}")
-    each_us = []
+    each_us = {}
     for count in (options.most // 10, options.most):
         scale = count / len(recorded)
-        requests = TraceTraffic(recorded).requests(scale)
-        each_us.append(1e6 * replay_s(steps, round(REPLICAS * scale), requests) / len(requests))
-        print(f"{len(requests):,} requests: {each_us[-1]:.1f} µs each")
+        copy, request = np.divmod(np.arange(count), len(recorded))
+        arrival_s = recorded.arrival_s[request] + copy * recorded.arrival_s[-1]
+        for way, replicas, requests in (
+            ("longer", REPLICAS, replace(recorded.take(request), arrival_s=arrival_s)),
+            ("denser", round(REPLICAS * scale), TraceTraffic(recorded).requests(scale)),
+        ):
+            took_us = 1e6 * replay_s(steps, replicas, requests) / len(requests)
+            each_us.setdefault(way, []).append(took_us)
+            print(f"{len(requests):,} requests on {replicas} replicas: {took_us:.1f} µs each")
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
     targets = {
         f"{own_rps / peer_rps:.1f} times as fast (20)": own_rps >= 20 * peer_rps,
-        "linear, within a half": each_us[1] <= 1.5 * each_us[0],
+        **{
+            f"linear in a {way} trace, within a half": big <= 1.5 * small
+            for way, (small, big) in each_us.items()
+        },
         f"{peak_mb:.0f} MB (under 1 GB)": peak_mb < 1000,
     }
     for target, met in targets.items():
