@@ -176,6 +176,11 @@ def test_samples_share_their_prompt():
     assert sampled.output_tokens_per_s > 2 * apart.output_tokens_per_s
 
 
+def test_a_rate_has_no_opening_rush():
+    with pytest.raises(InputError, match="goes with concurrency"):
+        ask(rate_rps=5, requests_per_client=3)
+
+
 def test_a_load_that_would_take_minutes_to_replay_is_refused():
     with pytest.raises(InputError) as refusal:
         ask(rate_rps=1000, turns=100, turn_gap_s=3600, input_tokens=10, output_tokens=10)

@@ -31,7 +31,7 @@ class LeastLoaded(RoundRobin):
     def __init__(self, ranks: Sequence[RankScheduler], ledger: Ledger, block_tokens: int) -> None:
         super().__init__(ranks, ledger, block_tokens)
         self._loads, self._least = [0] * len(ranks), 0
-        self._by_load = {0: OrderedDict.fromkeys(range(len(ranks)))}
+        self._by_load: dict[int, OrderedDict[int, None]] = {0: OrderedDict.fromkeys(range(len(ranks)))}
 
     def choose(self, request: int) -> int:
         return next(iter(self._by_load[self._least]))
