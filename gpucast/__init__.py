@@ -10,6 +10,7 @@ from gpucast._answer_types import AnyAnswer
 from gpucast._api import Model, load_model, predict, predict_many
 from gpucast._client import Client, ServiceError
 from gpucast._cluster_api import cluster_report, cluster_serving
+from gpucast._cluster_forecasts_api import cluster_backtest, cluster_slurm, cluster_whatif
 from gpucast._compiled_api import predict_compiled
 from gpucast._plan_api import plan
 from gpucast._rank_api import rank
@@ -46,8 +47,11 @@ __all__ = [
     "Ranking",
     "ServiceError",
     "__version__",
+    "cluster_backtest",
     "cluster_report",
     "cluster_serving",
+    "cluster_slurm",
+    "cluster_whatif",
     "load_model",
     "plan",
     "predict",

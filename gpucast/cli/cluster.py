@@ -2,6 +2,7 @@
 
 import typer
 
+from gpucast.cli.cluster_forecasts import backtest, whatif
 from gpucast.cli.cluster_report import report
 from gpucast.cli.cluster_serving import serving
 from gpucast_data.readers.cluster.exports import EXPORTS
@@ -13,6 +14,8 @@ app = typer.Typer(
 )
 app.command()(report)
 app.command()(serving)
+app.command()(backtest)
+app.command()(whatif)
 
 
 @app.command()

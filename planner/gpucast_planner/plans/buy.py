@@ -97,8 +97,9 @@ def plan_buy(plan: Plan) -> BuyPlan:
         end: cheapest_purchase(offers_at(_ENDS[end]), need, plan.site)
         for end in plan.counting("Planning for other speeds", _ENDS)
     }
-    for name in servers:
-        plan.cite_price(gpus[name])
+    for name, server in servers.items():
+        if server.rentable:
+            plan.cite_price(gpus[name])
     plan.assumptions += [
         *REPLAY_ASSUMPTIONS[: plan.has_traffic],
         *plan.site.assumptions(),

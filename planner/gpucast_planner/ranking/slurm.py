@@ -4,11 +4,14 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import mul
 from typing import Any, cast
 
 from gpucast_data.fields import MAX_TOTAL, declare, size
 from gpucast_data.gpus import split_count
+from gpucast_data.io.formatting import first_few
 from gpucast_data.queries.parsing import parse_gpu
+from gpucast_data.readers.cluster.inventory import Inventory
 from gpucast_data.readers.prices import Prices
 from gpucast_data.schema.answers import scaled
 from gpucast_data.schema.errors import InputError, shown
@@ -22,7 +25,8 @@ from gpucast_planner.ranking.outcomes import Refused
 from gpucast_planner.ranking.ranker import PredictMany, outcomes_of
 from gpucast_planner.spec.slo import with_headroom
 
-_TYPE = re.compile(r"[\w.+-]{1,200}", re.ASCII)
+_WORD = re.compile(r"[\w.+-]{1,200}", re.ASCII)
+_TIME = re.compile(r"(?:(?P<days>\d{1,4})-)?(?P<clock>\d{1,7}(?::\d{1,2}){0,2})", re.ASCII)
 _MINUTES_PER_DAY = 24 * 60
 _MS_PER_MINUTE = 60_000
 _LONGEST_DAYS = 3650
@@ -46,10 +50,17 @@ class SlurmOptions:
     gres_type: str | None = declare(
         "string", "Your site's name for the GPU, or '' for any. By default --gpu as typed.", None, maximum=200
     )
+    partition: str | None = declare("string", "The partition. --nodes may tell its limit.", None, maximum=200)
+    max_time: str | None = declare("string", "The partition's limit, as in sbatch.", None, maximum=20)
 
 
 def slurm_request(
-    workload: Mapping[str, Any], gpu: Any, options: SlurmOptions, prices: Prices, predict_many: PredictMany
+    workload: Mapping[str, Any],
+    gpu: Any,
+    options: SlurmOptions,
+    prices: Prices,
+    predict_many: PredictMany,
+    inventory: Inventory | None = None,
 ) -> SlurmRequest:
     op, query = OPS.op_of(workload), dict(workload)
     found, _ = parse_gpu(gpu)
@@ -84,6 +95,14 @@ def slurm_request(
         raise InputError(
             "steps", f"The job would need more than {_LONGEST_DAYS:,} days. Check its steps.", "too_large"
         )
+    most_s = partition_limit_s(options.max_time, options.partition, inventory)
+    if minutes * 60 > most_s:
+        minutes = int(most_s // 60)
+        over = f"the partition's limit of {time_text(minutes)}"
+        if runtime_ms["value"] / _MS_PER_MINUTE + options.startup_minutes > minutes:
+            advice = "Use another partition, or split the job with checkpoints."
+            raise InputError("partition", f"The job should take longer than {over}. {advice}", "over_limit")
+        notices.append(Notice("may_time_out", f"The time is cut to {over}, which the job may reach."))
 
     on_each_node = min(job.gpus, options.gpus_per_node or job.gpus_on_each_node)
     nodes = math.ceil(job.gpus / on_each_node)
@@ -96,12 +115,17 @@ def slurm_request(
     if options.gres_type is None:
         text = "The type in --gres is --gpu as typed. If `sinfo -o %G` has another, give --gres-type."
         notices.append(Notice("gres_type_assumed", text))
-    gres = ":".join(filter(None, ("gpu", _gres_type(gpu, found.name, options), str(on_each_node))))
+    gres = gres_of(gres_type_of(options.gres_type, gpu if isinstance(gpu, str) else found.name), on_each_node)
     return {
-        "arguments": [f"--nodes={nodes}"] * (nodes > 1) + [f"--gres={gres}", f"--time={_time_text(minutes)}"],
+        "arguments": [
+            *partition_arguments(options.partition),
+            *[f"--nodes={nodes}"] * (nodes > 1),
+            f"--gres={gres}",
+            f"--time={time_text(minutes)}",
+        ],
         "gres": gres,
         "nodes": nodes,
-        "time": _time_text(minutes),
+        "time": time_text(minutes),
         "time_minutes": minutes,
         "gpu": found.name,
         "runtime_ms": runtime_ms,
@@ -114,18 +138,51 @@ def slurm_request(
     }
 
 
-def _gres_type(gpu: object, name: str, options: SlurmOptions) -> str:
+def gres_type_of(given: str | None, gpu: str) -> str:
     """By default the GPU as typed: Slurm refuses a wrong type at once, but with none gives any GPU."""
-    text = options.gres_type
-    if text is None:
-        text = "_".join(
-            (split_count(gpu)[1] if isinstance(gpu, str) else name).lower().removeprefix("gpu:").split()
-        )
-    if text and not _TYPE.fullmatch(text):
+    text = "_".join(split_count(gpu)[1].lower().removeprefix("gpu:").split()) if given is None else given
+    if text and not _WORD.fullmatch(text):
         raise InputError("gres_type", f"{shown(text)} cannot be a Slurm type. Give one with --gres-type.")
     return text
 
 
-def _time_text(minutes: int) -> str:
+def gres_of(gres_type: str, gpus_on_each_node: int) -> str:
+    return ":".join(filter(None, ("gpu", gres_type, str(gpus_on_each_node))))
+
+
+def partition_arguments(partition: str | None) -> list[str]:
+    if partition and not _WORD.fullmatch(partition):
+        raise InputError("partition", f"{shown(partition)} cannot be the name of one Slurm partition.")
+    return [f"--partition={partition}"] if partition else []
+
+
+def partition_limit_s(max_time: str | None, partition: str | None, inventory: Inventory | None) -> float:
+    """Infinite if neither ``max_time`` nor the nodes' file tells it."""
+    if max_time:
+        return limit_in_s(max_time, "max_time")
+    if not inventory or not partition:
+        return math.inf
+    known = sorted({*inventory.queue_limits_s, *(queue for node in inventory.nodes for queue in node.queues)})
+    if known and partition not in known:
+        raise InputError(
+            "partition", f"The nodes have no partition {shown(partition)}, but {first_few(known)}."
+        )
+    return inventory.queue_limits_s.get(partition, math.inf)
+
+
+def limit_in_s(text: str, field: str) -> float:
+    """As sbatch reads --time: a bare number is minutes, 0 is no limit, and seconds round up."""
+    if (text := text.strip()).lower() in ("infinite", "unlimited"):
+        return math.inf
+    if not (found := _TIME.fullmatch(text)):
+        message = f"{field} must be minutes, or like 12:00:00 or 2-00:00:00, got {shown(text)}."
+        raise InputError(field, message)
+    parts = [int(part) for part in found["clock"].split(":")]
+    units_s = (3600, 60, 1) if found["days"] or len(parts) == 3 else (60, 1)
+    seconds = int(found["days"] or 0) * 86_400 + sum(map(mul, parts, units_s))
+    return 60.0 * math.ceil(seconds / 60) or math.inf
+
+
+def time_text(minutes: int) -> str:
     days, rest = divmod(minutes, _MINUTES_PER_DAY)
     return f"{f'{days}-' if days else ''}{rest // 60:02}:{rest % 60:02}:00"
