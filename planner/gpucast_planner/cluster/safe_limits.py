@@ -12,7 +12,7 @@ import numpy as np
 from gpucast_models.stats.arrays import Floats, Ints, Mask
 from gpucast_planner.cluster.like_jobs import LIKE_JOBS, Precedents
 
-MOST_CUT_SHARES = {3000: 0.018, 300: 0.04}
+MOST_CUT_SHARES = {3000: 0.02, 300: 0.05}
 """Of this many of the latest jobs. The short span stops a run of cuts, and is looser as cuts cluster."""
 MOST_CUT_WORK = 0.1
 """The cut jobs' share of the GPU-time, as a few long jobs may be most of a cluster's work."""
@@ -34,7 +34,7 @@ class Rungs(NamedTuple):
     limit_s: Floats
     size: Floats
     signs: Floats
-    """What tells whether the job outruns each limit, along a third axis."""
+    """What tells whether the job outruns each limit, along a third axis. The first is the vote's log-odds."""
 
 
 def rungs_for(asked_s: Floats, longest_s: Floats, size: Floats, runs: Precedents, votes: Floats) -> Rungs:
@@ -95,7 +95,9 @@ class LimitChooser:
         is_safe = lost[known] - lost[first] <= MOST_CUT_WORK * (done[known] - done[first])
         for span, share in MOST_CUT_SHARES.items():
             first = np.maximum(known - span, 0)
-            is_safe &= cuts[known] - cuts[first] + 1 <= share * (known - first)[:, None]
+            # With this job, and a margin for chance.
+            count = cuts[known] - cuts[first] + 1
+            is_safe &= count + np.sqrt(count) <= share * (known - first)[:, None]
         is_safe[:, -1] = True
         return self.prices[is_safe.argmax(1)]
 
@@ -105,6 +107,8 @@ class LimitChooser:
 
     def _chances(self, rungs: Rungs) -> Floats:
         chances = _logistic((rungs.signs * self.slopes).sum(-1))
+        # Whatever was fitted, a limit that most of the precedents outran is not safe.
+        chances = np.where(rungs.signs[..., 0] > 0, np.maximum(chances, 0.5), chances)
         return np.where(rungs.limit_s < rungs.limit_s[:, :1], chances, 0.0)
 
 
