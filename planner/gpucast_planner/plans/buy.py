@@ -107,7 +107,7 @@ def plan_buy(plan: Plan) -> BuyPlan:
         "The GPUs that serving takes come from a replay of the busiest quarter on each type alone, and "
         "scale with the traffic. Batch hours convert between GPUs by the predicted time of a large 16-bit "
         "GEMM, unless a server has its batch_speed.",
-        f"Spares are {given.spares:.0%} of the owned servers. One stands in for its own kind or a smaller one.",
+        f"Spares are {given.spares:.0%} of the owned servers. One covers its own kind or a smaller one.",
         f"A bought server costs its price in equal parts over {plan.site.lifespan_years:g} years, for the "
         "quarters planned. Owned servers last throughout, draw their power limit, or serving's cap, at "
         f"{plan.site.usd_per_kwh:g} dollars a kWh, and count against the power budget. Rented ones do not, "
