@@ -18,6 +18,15 @@ def test_a_config_file_gets_the_same_answer_as_python(cli, tmp_path):
     assert run.json_lines == [gpucast.predict(query) | {"model": str(tmp_path)}]
 
 
+def test_the_command_takes_fine_tunings_fields(cli):
+    fields = {"gpu": "l4", "gpus": 1, "seq_len": 512, "lora_rank": 8, "dtype": "nf4", "dataset_size": 99}
+    fields |= {"lora_targets": "q_proj,v_proj", "optimizer": "paged_adamw_8bit", "epochs": 2}
+    flags = [word for name, value in fields.items() for word in (f"--{name}", value)]
+    run = cli("predict", "training", "Qwen3-8B", *flags, "--fused-loss", "--mixed-precision", "--json")
+    query = {"op": "llm_training", "model": "Qwen3-8B", "fused_loss": True, "mixed_precision": True}
+    assert run.json_lines == [gpucast.predict(query | fields)]
+
+
 def test_a_plan_that_does_not_fit_says_what_would(cli):
     run = cli("predict", "training", "Qwen3-8B", "--gpu", "h100-sxm", "--gpus", 16, "--seq-len", 1024)
     assert re.search(r"fits in memory +NO", run.out)

@@ -30,6 +30,7 @@ SERVING_READINGS = {
     "ttft_ms": "TTFT",
     "power_w": "Power",
 }
+TRAINING_READINGS = {"runtime_ms": "Step time", "unseen_labs": "Unseen lab", "memory_bytes": "Peak memory"}
 SOURCES = {
     "aiconfigurator": "AIConfigurator's runs",
     "inferencemax": "InferenceMAX",
@@ -40,6 +41,7 @@ SOURCES = {
     "llm-foundry": "llm-foundry",
     "megatron-bridge": "Megatron-Bridge",
     "torchtitan": "torchtitan",
+    "fms-acceleration": "IBM's fine-tuning",
     "ultrascale": "Ultra-Scale Playbook",
 }
 NETWORKS = {
@@ -92,7 +94,7 @@ def stored_scores(bundle):
         by_source = serving["unseen_groups"][reading]
         for source in by_source if len(by_source) > 2 else ["all"]:
             yield ("Serving", "", title, SOURCES.get(source, title)), by_source[source], counted
-    for reading, title in (("runtime_ms", "Step time"), ("memory_bytes", "Peak memory")):
+    for reading, title in TRAINING_READINGS.items():
         for scores in training[reading]:
             yield ("LLM training", "", "", f"{title}, {SOURCES[scores['source']]}"), scores, counted
     for key, name in NETWORKS.items():

@@ -99,7 +99,7 @@ def test_expert_parallelism_deals_out_the_experts(ask):
 
 
 def test_lora_trains_only_its_adapters(ask):
-    lora = ask(lora_rank=16, zero=0)
+    lora = ask(lora_rank=16, zero=0, framework="megatron")
     # As PEFT counts rank 16 on all seven projections.
     assert lora["trained_parameters"] == 41_943_040
     assert lora["memory_breakdown"]["optimizer"] == 12 * 41_943_040
@@ -171,7 +171,8 @@ def test_a_checkpoints_format_is_the_default_only_where_it_can_be_trained(ask):
     assert ask(model="Qwen/Qwen3-32B-FP8")["dtype"] == "fp8_block"
     assert ask(model="Qwen/Qwen3-32B-FP8", gpu="a100-sxm-80gb")["dtype"] == "bf16"
     assert ask(model="openai/gpt-oss-20b")["dtype"] == "bf16"
-    assert ask(model="openai/gpt-oss-20b", lora_rank=8)["dtype"] == "mxfp4"
+    assert ask(model="openai/gpt-oss-20b", lora_rank=8, framework="megatron")["dtype"] == "mxfp4"
+    assert ask(model="openai/gpt-oss-20b", lora_rank=8)["dtype"] == "bf16"
 
 
 @pytest.mark.parametrize(

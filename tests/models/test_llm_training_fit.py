@@ -76,6 +76,9 @@ def test_the_shipped_scores_meet_their_targets(predictor):
     time, memory = ({row["source"]: row for row in scores[name]} for name in ("runtime_ms", "memory_bytes"))
     assert time["llm-foundry"]["median"] <= 0.06
     assert time["megatron-bridge"]["median"] <= 0.15
+    assert time["ultrascale"]["median"] <= 0.18
+    assert time["fms-acceleration"]["median"] <= 0.08
+    assert scores["fits"]["fms-acceleration"] >= 0.95
     assert memory["ultrascale"]["median"] <= 0.08
     assert all(row["answered"] == row["rows"] for row in time.values())
 

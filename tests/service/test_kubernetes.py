@@ -152,7 +152,7 @@ def test_a_shared_gpu_is_slower_and_under_mps_smaller(client):
     ]
     nodes = [node("alone", "NVIDIA-L40S", {"gpu.replicas": "1", "gpu.sharing-strategy": "none"}), *shared]
     assert passed(client, pod(SERVING), nodes) == ["alone", "time-slicing"]
-    assert scores(client, pod(GEMM), nodes) == {"alone": 10, "time-slicing": 4, "mps": 4}
+    assert scores(client, pod(GEMM), nodes) == {"alone": 10, "time-slicing": 3, "mps": 3}
 
 
 def test_a_server_needs_its_gpus_on_one_node_and_a_training_pod_does_not(client):

@@ -2,11 +2,11 @@
 
 import csv
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpucast_data.importers.source import first_csv_files, gpu_name, plain_bytes
+from gpucast_data.importers.source import csv_files, gpu_name, plain_bytes
 from gpucast_data.io.formatting import GIB
 from gpucast_data.schema.errors import InputError
 from gpucast_data.stores.runs import Run
@@ -31,13 +31,19 @@ class TrainingRun:
 
 
 def load_training_runs(paths: Sequence[Path]) -> list[TrainingRun]:
-    """The runs in the first table that the paths hold."""
-    path = next(iter(first_csv_files(paths, "training", "training.csv")), None)
+    return read_runs([root for path in paths for root in (path, path / "training")], "training.csv", _run)
+
+
+def read_runs(
+    folders: Sequence[Path], name: str, run_of: Callable[[Mapping[str, str], str], TrainingRun]
+) -> list[TrainingRun]:
+    """The runs in the first table of that name that the folders hold."""
+    path = next((path for folder in folders for path in csv_files(folder, name)), None)
     if path is None:
         return []
     try:
         rows = csv.DictReader(plain_bytes(path).decode("utf-8-sig").splitlines())
-        return [_run(row, f"{path.name}, line {line}") for line, row in enumerate(rows, start=2)]
+        return [run_of(row, f"{path.name}, line {line}") for line, row in enumerate(rows, start=2)]
     except (KeyError, TypeError, ValueError) as error:
         message = f"{path} cannot be read as a table of training runs ({type(error).__name__}: {error})."
         raise InputError("data", message, "unreadable_file") from error
@@ -58,6 +64,9 @@ def _run(row: Mapping[str, str], place: str) -> TrainingRun:
         "dtype": row["dtype"],
         "framework": _FRAMEWORKS[source],
     }
+    if source == "torchtitan" and not row["micro_batch"]:
+        # By default it cut a replica's batch into one micro batch for each stage.
+        query["micro_batch"] = int(float(row["global_batch"]) / (float(row["dp"]) * float(row["pp"])))
     if (stages := _VIRTUAL_STAGES.search(row["note"])) and query["pp"] != 1:
         query["virtual_stages"] = int(stages[1])
     if source == "llm-foundry" and row["gpu"].startswith("a100"):

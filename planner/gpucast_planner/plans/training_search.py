@@ -41,7 +41,7 @@ def search_training(plan: Plan) -> SearchPlan:
     name = plan.model_of(plan.only_service)
     jobs = searched(plan.given.training, "training", _FIELDS, _SEARCHED, MAX_JOBS // len(plan.prices))
     deadline_days, goal = jobs[0].get("deadline_days"), jobs[0].get("goal", "cheapest")
-    if deadline_days and "train_tokens" not in jobs[0]:
+    if deadline_days and not jobs[0].keys() & {"train_tokens", "dataset_size"}:
         raise missing("training.train_tokens", "deadline_days is the time for them")
     if plan.given.objective != "dollars":
         plan.warn("unused_field", "A training search chooses by training.goal, and not by objective.")

@@ -15,6 +15,7 @@ from gpucast_data.workloads.cluster import host_gpus
 from gpucast_planner.answers.rankings import Cause, Setup
 from gpucast_planner.ranking.candidates import Candidate
 from gpucast_planner.ranking.setups import Fitted, setup_of
+from gpucast_planner.ranking.sharing import shared_runtime_ms
 
 Query = Mapping[str, Any]
 
@@ -87,10 +88,7 @@ class Answered:
 
     @property
     def runtime_ms(self) -> Estimate:
-        """On a shared GPU, from none to all of the other workloads run beside it."""
-        alone, users = self.answer["runtime_ms"], self.candidate.shared_by
-        usual_ms = alone["value"] * ((1 + users) / 2)
-        return Estimate(value=usual_ms, low=alone["low"], high=alone["high"] * users)
+        return shared_runtime_ms(self.answer["runtime_ms"], self.candidate.shared_by)
 
     @property
     def energy_j(self) -> Estimate:

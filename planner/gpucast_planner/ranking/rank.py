@@ -68,7 +68,7 @@ def _entry(standing: Standing, first: Standing, objective: str) -> RankedCandida
     # An entry's price says that there is none, and a ranking by cost says so once.
     notices = [notice for notice in notices_in(answer) if notice.code != "no_price"]
     if (users := one.candidate.shared_by) > 1:
-        text = f"Up to {users} workloads share each GPU. The runtime takes half of the others as busy."
+        text = f"Up to {users} workloads share each GPU. The runtime takes them all as busy."
         notices.append(Notice("gpu_shared", text))
     return {
         "rank": standing.rank,

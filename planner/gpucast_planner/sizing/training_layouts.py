@@ -10,7 +10,7 @@ from gpucast_data.gpus import Gpu
 from gpucast_data.io.formatting import gib
 from gpucast_data.llm import resolve_model
 from gpucast_data.schema.errors import InputError
-from gpucast_data.workloads.llm_training import LlmTraining
+from gpucast_data.workloads.llm_training import TRANSFORMERS, LlmTraining
 from gpucast_models.predictor import Predictor
 from gpucast_models.workloads.llm_training.learned import LearnedTraining
 from gpucast_models.workloads.llm_training.plan import plan_for
@@ -70,6 +70,11 @@ def _layouts(predictor: Predictor, given: Mapping[str, Any], *, quick: bool) -> 
         "zero": (1, 3),
         "micro_batch": sorted({1, batches[-1]}) if quick else batches,
     }
+    is_fine_tuning = (given.get("lora_rank") or given["gpus"] == 1) and given.get("pp", 1) == 1
+    if given.get("framework") == TRANSFORMERS or (is_fine_tuning and not given.get("framework")):
+        # Hugging Face's trainer is run with DDP or FSDP.
+        ways |= dict.fromkeys(("tp", "pp", "cp", "ep"), (1,))
+        ways["zero"] = (0, 3) if given["gpus"] > 1 else (0,)
     ways = {key: [given[key]] if key in given else values for key, values in ways.items()}
     layouts = [{**given, **dict(zip(ways, values, strict=True))} for values in product(*ways.values())]
     # Gathering every layer's weights for each micro batch of a pipeline is never worth it.

@@ -29,6 +29,7 @@ _TITLES = {
     "runtime_ms": "Time of a step",
     "runtime": "Runtime",
     "memory_bytes": "Memory",
+    "unseen_labs": "Time of a step, with a lab and its framework held out",
     "iree": "IREE",
     "ttft_ms": "First token",
     "tpot_ms": "Per token",

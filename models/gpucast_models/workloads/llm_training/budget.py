@@ -33,7 +33,7 @@ class Interruptions:
 def interruptions(plan: TrainingPlan, step_s: float) -> Interruptions:
     """Daly's expected time, for failures that come at random and checkpoints that pause training."""
     job = plan.job
-    checkpoint_bytes = plan.trained_parameters * (plan.element_bytes + optimizer_bytes(plan))
+    checkpoint_bytes = plan.trained_parameters * (plan.trained_bytes + optimizer_bytes(plan))
     rate_gb_s = job.checkpoint_gb_s or max(1, job.gpus / _GPUS_FOR_EACH_GB_S)
     write_s = checkpoint_bytes / (rate_gb_s * 1e9)
     failure_s = 3600 * job.gpu_mtbf_hours / job.gpus
@@ -64,7 +64,7 @@ def budget_of(
     plan: TrainingPlan, lost: Interruptions, step: Answer, usd_per_ms: float | None
 ) -> TrainingBudget:
     job = plan.job
-    steps = math.ceil((job.train_tokens or 0) / (job.sequences * job.seq_len))
+    steps = job.steps
     wall_ms = scaled(step["runtime_ms"], steps / lost.training_share)
     days = scaled(wall_ms, 1 / (24 * _MS_PER_HOUR))
     # GPUs idle while they write and restart. Work that is done again draws its power again.

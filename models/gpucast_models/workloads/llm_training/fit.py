@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from gpucast_data.importers.finetuning_runs import load_finetuning_runs
 from gpucast_data.importers.training_runs import TrainingRun, load_training_runs
 from gpucast_data.kernels.base import Value
 from gpucast_data.queries.parsing import parse_as
 from gpucast_data.schema.errors import InputError
-from gpucast_data.workloads.llm_training import LlmTraining
+from gpucast_data.workloads.llm_training import TRANSFORMERS, LlmTraining
 from gpucast_models.bundle.storage import Part
 from gpucast_models.kernels.device import Device
 from gpucast_models.kernels.predictor import KernelPredictor
@@ -26,12 +27,17 @@ from gpucast_models.workloads.llm_training import learned, memory, timing
 from gpucast_models.workloads.llm_training.part import PART
 from gpucast_models.workloads.llm_training.plan import TrainingPlan, plan_for
 from gpucast_models.workloads.llm_training.terms import COMPUTE, count
+from gpucast_models.workloads.llm_training.trainer_memory import trainer_memory
+from gpucast_models.workloads.llm_training.uncertainty import transfer_doubt
 
 # Matrix products are what the kernel models know best. Everything else may move further from its start.
 _TIME_SPREADS = dict.fromkeys(timing.FACTORS, 0.5) | {
     "matmul": 0.1,
     "narrow_matmul": 0.15,
     "expert_matmul": 0.25,
+    # These are counted kernel by kernel.
+    "eager": 0.15,
+    "unpacking": 0.25,
 }
 _READINGS = ("runtime_ms", "memory_bytes")
 _MOST_RUNS_FITTED = 80
@@ -57,7 +63,7 @@ class Regression:
     spreads: Mapping[str, float]
     """How far each factor's logarithm may be expected to lie from its start."""
     wide_only: Collection[str] = ()
-    """Factors that a run's third scope, its narrowest, leaves alone."""
+    """Factors that only a run's first two scopes move."""
     terms: Mapping[str, Floats]
     scopes: Sequence[Sequence[str]]
     measured: Floats
@@ -67,7 +73,9 @@ class Regression:
 
     def factors(self, kept: Mask | bool = True) -> dict[str, dict[str, float]]:
         """By scope, fitted to the runs ``kept``. The widest scope's include the start."""
-        factors = {scope: np.exp(logs) for scope, logs in self._fit(kept).items()}
+        found = self._fit(kept) if (kept & (self.weights > 0)).any() else {}
+        factors = {learned.EVERY_RUN: np.ones(len(self.start))}
+        factors |= {scope: np.exp(logs) for scope, logs in found.items()}
         factors[learned.EVERY_RUN] *= list(self.start.values())
         return {
             scope: {name: float(f"{value:.5g}") for name, value in zip(self.start, row, strict=True)}
@@ -76,7 +84,7 @@ class Regression:
 
     def predict(self, kept: Mask, out: Mask) -> Floats:
         """For the runs ``out``, from the runs ``kept``. NaN if there are none of those."""
-        if not kept.any():
+        if not self.weights[kept].any():
             return np.full(out.sum(), np.nan)
         found = self._fit(kept)
         logs = [sum(found.get(scope, 0) for scope in own) for own in compress(self.scopes, out)]
@@ -89,7 +97,7 @@ class Regression:
         is_wide_only = np.array([name in self.wide_only for name in self.start])
         # A narrower scope stays closer to the wider one that it is in.
         spreads = {
-            scope: np.where(is_wide_only & (depth == 2), 0, widest / np.sqrt(1 + depth))
+            scope: np.where(is_wide_only & (depth >= 2), 0, widest / np.sqrt(1 + depth))
             for own in scopes
             for depth, scope in enumerate(own)
         }
@@ -111,13 +119,15 @@ class Regression:
 
 
 def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
-    runs = load_training_runs(paths)
+    runs = load_training_runs(paths) + load_finetuning_runs(paths)
     if not runs:
         return None
     rows, plans, terms = counted_runs(runs, predictor)
     time, peak = time_regression(rows, plans, terms), _memory_regression(rows, plans)
+    counted_bytes = [sum(trainer_memory(plan).parts.values()) if plan.is_eager else np.nan for plan in plans]
     predicted = {
-        name: held_out(own.predict, rows["group"]) for name, own in zip(_READINGS, (time, peak), strict=True)
+        "runtime_ms": held_out(time.predict, rows["group"]),
+        "memory_bytes": pd.Series(counted_bytes).fillna(pd.Series(held_out(peak.predict, rows["group"]))),
     }
     intervals, measured, scores = {}, {}, {}
     for reading in _READINGS:
@@ -125,11 +135,16 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
         classes = (learned.EVERY_RUN, *errors["class"].unique())
         intervals[reading] = {name: list(_interval(errors, name)) for name in classes}
         measured[reading] = sorted(set(rows["stack"][rows[reading].notna()]))
-        scores[reading] = _scores(errors, Counter(run.source for run in runs if reading in run.run.readings))
-    fitting = pd.Series(predicted["memory_bytes"] <= [plan.gpu.memory_bytes for plan in plans])
-    said_to_fit = fitting.groupby(rows["source"]).mean().round(4).to_dict()
+        given = Counter(run.source for run in runs if reading in run.run.readings)
+        scores[reading] = _scores(errors, _intervals_without(errors, "group"), given)
+        if reading == "runtime_ms":
+            scores["unseen_labs"] = _lab_scores(errors, held_out(time.predict, rows["source"]), given)
+    is_said_to_fit = predicted["memory_bytes"] <= np.array([plan.gpu.memory_bytes for plan in plans])
+    # A run without a time ran out of memory, and one that we cannot answer counts as wrong.
+    right = (is_said_to_fit == rows["runtime_ms"].notna()).groupby(rows["source"]).sum()
+    fits = {name: rounded(right.get(name, 0) / n) for name, n in Counter(run.source for run in runs).items()}
     data = {"time": time.factors(), "memory": peak.factors(), "intervals": intervals, "measured": measured}
-    return PART.make(data, scores={**scores, "said_to_fit": said_to_fit})
+    return PART.make(data, scores={**scores, "fits": fits})
 
 
 def counted_runs(
@@ -141,16 +156,19 @@ def counted_runs(
         try:
             asked = parse_as("llm_training", LlmTraining, entry.run.query)
             plan = plan_for(asked.workload, asked.gpu, local=False)
-            terms.append(count(plan, Device(predictor=predictor, gpu=plan.gpu)).terms)
+            counted = count(plan, Device(predictor=predictor, gpu=plan.gpu))
         except InputError:
             continue
         plans.append(plan)
+        terms.append(counted.terms)
         group, stack = f"{entry.model} on {plan.gpu.name}", learned.stack_of(plan)
         readings = (entry.run.readings.get(name, np.nan) for name in _READINGS)
-        records.append((entry.source, group, stack, learned.interval_class(plan), *readings))
+        labels = (entry.source, group, stack, learned.interval_class(plan))
+        records.append((*labels, transfer_doubt(counted), *readings))
     if not records:
         raise InputError("data", "None of the training runs is of a model and a GPU that gpucast knows.")
-    return pd.DataFrame(records, columns=["source", "group", "stack", "class", *_READINGS]), plans, terms
+    columns = ["source", "group", "stack", "class", "doubt", *_READINGS]
+    return pd.DataFrame(records, columns=columns), plans, terms
 
 
 def _weights(groups: "pd.Series[str]") -> Floats:
@@ -177,7 +195,7 @@ def time_regression(
         terms=_columns(terms),
         scopes=[learned.scopes(plan) for plan in plans],
         measured=rows["runtime_ms"].to_numpy(),
-        weights=_weights(rows["group"]),
+        weights=_weights(rows["group"]) * rows["runtime_ms"].notna().to_numpy(),
     )
 
 
@@ -195,23 +213,34 @@ def _memory_regression(rows: pd.DataFrame, plans: Sequence[TrainingPlan]) -> Reg
         measured=rows["memory_bytes"].fillna(capacities).to_numpy(),
         largest_error=np.where(rows["memory_bytes"].isna(), 0, np.inf),
         # Memory has little noise, and each layout of a sweep says something new about it.
-        weights=np.ones(len(rows)),
+        # That of Hugging Face's trainer is counted, with no factor.
+        weights=np.array([not plan.is_eager for plan in plans], float),
     )
 
 
 def _interval(errors: pd.DataFrame, name: str) -> Interval:
     """For a class of plan. One with few runs takes the interval of all the tuned runs."""
-    found = UNSCORED
-    for rows in (errors, errors[errors["class"] != "nanotron"], errors[errors["class"] == name]):
+    found, is_tuned = UNSCORED, ~errors["class"].isin(("nanotron", TRANSFORMERS))
+    for rows in (errors, errors[is_tuned], errors[errors["class"] == name]):
         found = conformal(rows["error"], rows["group"], found)
     return found
 
 
-def _scores(errors: pd.DataFrame, given: Mapping[str, int]) -> list[TrainingScore]:
-    """For each source. A group's coverage is that of intervals made without it."""
-    ends = held_out_intervals(
-        lambda kept, name: _interval(errors[kept], name), errors["group"], errors["class"]
+def _intervals_without(errors: pd.DataFrame, column: str) -> Interval:
+    """Each run's interval, made from the errors of the runs that differ from it in this column."""
+    return held_out_intervals(
+        lambda kept, name: _interval(errors[kept], name), errors[column], errors["class"]
     )
+
+
+def _lab_scores(errors: pd.DataFrame, predicted_ms: Floats, given: Mapping[str, int]) -> list[TrainingScore]:
+    """Each lab ran a framework of its own, so without it the answers and their intervals are transferred."""
+    ends = np.hypot(_intervals_without(errors, "source"), errors["doubt"].to_numpy())
+    unseen = errors.assign(error=log_errors(predicted_ms[errors.index], errors["runtime_ms"]))
+    return _scores(unseen, Interval(-ends[0], ends[1]), given) if errors["source"].nunique() > 1 else []
+
+
+def _scores(errors: pd.DataFrame, ends: Interval, given: Mapping[str, int]) -> list[TrainingScore]:
     return [
         {
             "source": str(source),

@@ -10,6 +10,7 @@ from gpucast_models.kernels.predictor import KernelPredictor
 from gpucast_models.stats.fading import Place
 from gpucast_models.stats.intervals import UNSCORED, Interval
 from gpucast_models.workloads.corrections import LocalCorrections, corrections_of
+from gpucast_models.workloads.llm_training.memory import host_bytes
 from gpucast_models.workloads.llm_training.part import PART
 from gpucast_models.workloads.llm_training.plan import TrainingPlan
 
@@ -20,14 +21,15 @@ _SMALLEST_MEASURED_NODE = 8
 
 def scopes(plan: TrainingPlan) -> tuple[str, ...]:
     """The sets of runs whose factors multiply to this plan's, from the widest."""
-    return EVERY_RUN, plan.framework, f"{plan.framework} on {plan.gpu.architecture}"
+    architecture = plan.gpu.architecture
+    return EVERY_RUN, plan.framework, architecture, f"{plan.framework} on {architecture}"
 
 
 def interval_class(plan: TrainingPlan) -> str:
     """Plans whose errors are alike."""
-    if plan.model.experts:
+    if plan.model.experts and not plan.is_eager:
         return "experts"
-    return plan.framework if plan.framework in ("fsdp", "nanotron") else "tuned"
+    return "tuned" if plan.framework in ("megatron", "torchtitan") else plan.framework
 
 
 def stack_of(plan: TrainingPlan) -> str:
@@ -37,9 +39,13 @@ def stack_of(plan: TrainingPlan) -> str:
 def unmeasured_features(plan: TrainingPlan) -> Iterator[str]:
     """What the plan does that none of the public runs did."""
     job, node = plan.job, plan.gpus_per_node
-    if job.lora_rank:
-        yield "LoRA"
-    if job.offload_optimizer:
+    if job.lora_rank and not plan.is_eager:
+        yield f"LoRA with {plan.framework}"
+    if plan.is_eager and (job.tp * job.cp > 1 or job.gpus > node):
+        yield f"{plan.framework} across nodes, or with tp or cp"
+    if plan.is_eager and DTYPES[plan.product_dtype].input_bytes < 2:
+        yield f"{plan.framework} with products in {plan.product_dtype}"
+    if host_bytes(plan):
         yield "offloading to the host"
     if job.zero == 2:
         yield "ZeRO 2"
@@ -52,7 +58,7 @@ def unmeasured_features(plan: TrainingPlan) -> Iterator[str]:
         yield "GPUs joined by PCIe"
     if job.tp > node and plan.framework != "nanotron":
         yield "tensor parallelism across nodes"
-    if plan.model.experts and job.zero == 3:
+    if plan.model.experts and job.zero == 3 and not plan.is_eager:
         yield "experts under ZeRO 3"
     mixers = [group.layer.mixer for group in plan.model.groups]
     if any(isinstance(m, Recurrent) or (isinstance(m, LatentAttention) and m.indexer) for m in mixers):
@@ -124,7 +130,7 @@ def memory_scopes(plan: TrainingPlan) -> tuple[str, ...]:
     if plan.job.zero == 3 and plan.split.replicas > 1:
         return EVERY_RUN, "sharded weights"
     # Whatever trains experts or narrow formats at scale also fuses its loss and accumulates in place.
-    is_lean = plan.model.experts or DTYPES[plan.dtype].input_bytes < 2
+    is_lean = plan.model.experts or DTYPES[plan.product_dtype].input_bytes < 2
     if is_lean:
         return EVERY_RUN, "lean"
     return (

@@ -11,7 +11,8 @@ from gpucast_data.llm.architecture import Layer, Stage
 from gpucast_data.llm.parallelism import Parallelism
 from gpucast_data.llm.parts import Matrix
 from gpucast_data.workloads.llm_training import OPTIMIZER_BYTES
-from gpucast_models.workloads.llm_training.plan import TrainingPlan
+from gpucast_models.workloads.llm_training.plan import FP32_BYTES, TrainingPlan
+from gpucast_models.workloads.llm_training.trainer_memory import state_bytes, trainer_memory
 
 # Where fitting starts from. Each scales the term of its name.
 FACTORS = {
@@ -24,7 +25,6 @@ FACTORS = {
     "loose_gradients": 0.5,
     "workspace": 1.0,
 }
-_FP32_BYTES = 4
 _WORKSPACE_BYTES = 2**30
 # FSDP holds the layer that runs, the next one, and the gradient of the last.
 _LAYERS_GATHERED = 3
@@ -48,6 +48,8 @@ def parts_bytes(terms: Mapping[str, Value], factors: Mapping[str, Value]) -> dic
 
 
 def fullest_parts_bytes(plan: TrainingPlan, factors: Mapping[str, float]) -> dict[str, float]:
+    if plan.is_eager:
+        return trainer_memory(plan).parts
     return max((parts_bytes(terms, factors) for terms in stage_terms(plan)), key=lambda p: sum(p.values()))
 
 
@@ -58,15 +60,17 @@ def peak_bytes(terms: Mapping[str, Value], factors: Mapping[str, Value]) -> Valu
 
 def optimizer_bytes(plan: TrainingPlan) -> int:
     """For one parameter: its moments, and its master copy unless the weights are in 32 bits themselves."""
-    return OPTIMIZER_BYTES[plan.job.optimizer] + (0 if plan.element_bytes == _FP32_BYTES else _FP32_BYTES)
+    if plan.is_eager:
+        return state_bytes(plan)
+    return OPTIMIZER_BYTES[plan.job.optimizer] + (0 if plan.element_bytes == FP32_BYTES else FP32_BYTES)
 
 
 def host_bytes(plan: TrainingPlan) -> int:
     """What the fullest GPU offloads: its optimizer state, and the gradients that go with it."""
     if not plan.job.offload_optimizer:
-        return 0
+        return int(trainer_memory(plan).paged_bytes) if plan.is_eager else 0
     updated = max(plan.updated_parameters(stage) for _, stage in plan.stages)
-    return int(updated * (optimizer_bytes(plan) + _FP32_BYTES))
+    return int(updated * (optimizer_bytes(plan) + FP32_BYTES))
 
 
 def _states(plan: TrainingPlan, stage: Stage) -> dict[str, float]:
@@ -77,15 +81,18 @@ def _states(plan: TrainingPlan, stage: Stage) -> dict[str, float]:
     ways = (plan.split.replicas, plan.split.expert_replicas) if job.zero == 3 else (1, 1)
     weights = sum(n * (held.dense_bytes / ways[0] + held.expert_bytes / ways[1]) for held, n in holdings)
     optimizer = updated * optimizer_bytes(plan)
-    if job.zero == 3 and plan.element_bytes < _FP32_BYTES:
+    if job.zero == 3 and plan.element_bytes < FP32_BYTES:
         # FSDP keeps no second copy: its shards are the master weights.
         optimizer -= updated * plan.element_bytes
     gathered = _LAYERS_GATHERED * largest + holdings[-1][0].dense_bytes
     gradients = updated if job.zero >= 2 else trained
+    if plan.keeps_layers_whole:
+        gathered = sum(n * (held.dense_bytes + held.expert_bytes) for held, n in holdings)
+        gradients += trained
     return {
         "weights": weights,
         # With the optimizer on the host, so is the gradients' copy in 32 bits.
-        "gradients": gradients * (plan.element_bytes if job.offload_optimizer else _FP32_BYTES),
+        "gradients": gradients * (plan.element_bytes if job.offload_optimizer else FP32_BYTES),
         "optimizer": 0 if job.offload_optimizer else optimizer,
         "gathered_weights": gathered if job.zero == 3 and plan.split.replicas > 1 else 0,
         "loose_gradients": 0 if job.offload_optimizer else 2 * gradients,
@@ -113,7 +120,7 @@ def _activations(plan: TrainingPlan, stage: Stage, index: int) -> dict[str, floa
     return {
         "activations": token_bytes * (in_flight * kept + live),
         "gathered_inputs": token_bytes * in_flight * gathered,
-        "logits": stage.last * plan.tokens * plan.model.head(job.tp).n * _FP32_BYTES,
+        "logits": stage.last * plan.tokens * plan.model.head(job.tp).n * FP32_BYTES,
     }
 
 

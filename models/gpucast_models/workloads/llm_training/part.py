@@ -2,4 +2,4 @@
 
 from gpucast_models.bundle.parts import PartSpec
 
-PART = PartSpec("llm_training", method=2)
+PART = PartSpec("llm_training", method=3)

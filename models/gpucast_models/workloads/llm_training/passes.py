@@ -15,8 +15,9 @@ from gpucast_data.kernels.rowwise import Norm
 from gpucast_data.llm import lowering
 from gpucast_data.llm.architecture import Layer
 from gpucast_data.llm.parts import MoeBlock, share
+from gpucast_data.workloads.llm_training import OPTIMIZER_BYTES
 from gpucast_models.workloads.llm.precision import is_unpacked, runs_as
-from gpucast_models.workloads.llm_training.plan import Held, TrainingPlan, adapted
+from gpucast_models.workloads.llm_training.plan import Held, TrainingPlan
 
 Work = tuple[str, Call]
 
@@ -36,28 +37,38 @@ def layer_work(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
     )
     for kernel, dtype, count in calls:
         if isinstance(kernel, Gemm):
-            yield from _product(plan, _product_term(dtype), Call(kernel, dtype, count), products)
+            yield from product(plan, product_term(dtype), Call(kernel, dtype, count), products)
         elif isinstance(kernel, Norm | Elementwise):
             between_blocks = isinstance(kernel, Norm) or kernel.kind == "add"
             ways = job.tp if between_blocks and job.sequence_parallel else 1
             yield "pointwise", Call(kernel, dtype, count * (cheap + _POINTWISE_BACKWARD) / ways)
-    # Context parallelism deals out a sequence so that each GPU scores as many pairs.
-    sequences = lowering.Sequences(job.micro_batch, job.seq_len, job.seq_len)
-    for kernel, dtype, count in lowering.attention_calls(layout, layer, sequences):
-        yield "attention", Call(kernel, dtype, count * (cheap + _ATTENTION_BACKWARD) / job.cp)
-    if layer.moe:
-        yield from _experts(plan, layer, layer.moe, products)
+    yield from attention_work(plan, layer)
+    if moe := layer.moe:
+        yield from expert_products(plan, layer, moe, products)
+        # Tokens are sorted to their experts, activated, and sorted back.
+        up = moe.expert_matrices(plan.split.expert_tp)[0]
+        elements = routed_rows(plan, moe) * (2 * up.k + up.n)
+        yield "routing", _pass_over(plan, elements, products + _POINTWISE_BACKWARD)
     if job.lora_rank:
         # The adapters' products are thin, so they cost what reading and writing their operands does.
-        widths = sum(matrix.k + matrix.n for matrix in adapted(layer, job.tp))
+        widths = sum(module.k + module.n for module in plan.adapted(layer))
         yield "pointwise", _pass_over(plan, tokens * widths, products + _POINTWISE_BACKWARD)
     held = plan.held(layer)
     yield _accumulation(plan, held.dense_trained + held.expert_trained)
 
 
+def attention_work(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
+    job = plan.job
+    passes = 1 + (job.recompute != "none") + _ATTENTION_BACKWARD
+    # Context parallelism deals out a sequence so that each GPU scores as many pairs.
+    sequences = lowering.Sequences(job.micro_batch, job.seq_len, job.seq_len)
+    for kernel, dtype, count in lowering.attention_calls(_layout(plan), layer, sequences):
+        yield "attention", Call(kernel, dtype, count * passes / job.cp)
+
+
 def attention_flops(plan: TrainingPlan, layer: Layer) -> float:
     """Of one sequence's forward pass through the whole layer."""
-    whole = lowering.Layout(model=plan.model, dtype=plan.dtype)
+    whole = lowering.Layout(model=plan.model, dtype=plan.product_dtype)
     # With whole numbers throughout, the longest sequences overflow NumPy's 64 bits.
     one = lowering.Sequences(cast(int, 1.0), plan.job.seq_len, plan.job.seq_len)
     calls = lowering.attention_calls(whole, layer, one)
@@ -70,25 +81,25 @@ def head_work(plan: TrainingPlan) -> Iterator[Work]:
         return
     # Trainers pad the vocabulary to keep rows aligned.
     logits = Gemm(m=plan.tokens, n=head.n + -head.n % 8, k=head.k)
-    yield from _product(plan, "matmul", Call(logits, plan.activation_dtype), forwards=1)
+    yield from product(plan, "matmul", Call(logits, plan.activation_dtype), forwards=1)
     yield "loss", _pass_over(plan, plan.tokens * head.n, 1 + _POINTWISE_BACKWARD, dtype="fp32")
     yield _accumulation(plan, 0 if plan.job.lora_rank else head.parameters)
 
 
-def _routed_rows(plan: TrainingPlan, moe: MoeBlock) -> int:
+def routed_rows(plan: TrainingPlan, moe: MoeBlock) -> int:
     """The tokens that one GPU's experts take, under an even load."""
     return share(plan.tokens * moe.top_k * plan.split.expert_tp, plan.job.tp)
 
 
 def _layout(plan: TrainingPlan) -> lowering.Layout:
-    return lowering.Layout(model=plan.model, dtype=plan.dtype, split=plan.split)
+    return lowering.Layout(model=plan.model, dtype=plan.product_dtype, split=plan.split)
 
 
-def _product_term(dtype: str) -> str:
+def product_term(dtype: str) -> str:
     return "narrow_matmul" if DTYPES[dtype].input_bytes < 2 else "matmul"
 
 
-def _product(plan: TrainingPlan, term: str, call: Call, forwards: int, experts: int = 1) -> Iterator[Work]:
+def product(plan: TrainingPlan, term: str, call: Call, forwards: int, experts: int = 1) -> Iterator[Work]:
     """A product, and those that give the gradients of its input and of its weights.
 
     The experts of a grouped product lie side by side, so that it has their tiles and reads their weights.
@@ -105,16 +116,16 @@ def _product(plan: TrainingPlan, term: str, call: Call, forwards: int, experts: 
         yield term, Call(Gemm(m=gemm.k, n=experts * gemm.n, k=rows), dtype, count)
 
 
-def _experts(plan: TrainingPlan, layer: Layer, moe: MoeBlock, forwards: int) -> Iterator[Work]:
-    rows, local = _routed_rows(plan, moe), share(moe.experts, plan.job.ep)
+def expert_products(plan: TrainingPlan, layer: Layer, moe: MoeBlock, forwards: int) -> Iterator[Work]:
+    rows, local = routed_rows(plan, moe), share(moe.experts, plan.job.ep)
     busy = min(local, rows)
-    dtype = plan.model.matrix_dtype(layer, "expert_up", plan.dtype)
-    up, down = moe.expert_matrices(plan.split.expert_tp)
-    for matrix in (up, down):
+    dtype = plan.model.matrix_dtype(layer, "expert_up", plan.product_dtype)
+    for matrix in moe.expert_matrices(plan.split.expert_tp):
         gemm = Gemm(m=share(rows, busy), n=matrix.n + -matrix.n % 8, k=matrix.k + -matrix.k % 8)
-        yield from _product(plan, "expert_matmul", Call(gemm, dtype), forwards, busy)
-    # Tokens are sorted to their experts, activated, and sorted back.
-    yield "routing", _pass_over(plan, rows * (2 * up.k + up.n), forwards + _POINTWISE_BACKWARD)
+        yield from product(plan, "expert_matmul", Call(gemm, dtype), forwards, busy)
+        if matrix.bias:
+            # A grouped product adds no bias, so that and its gradient take passes of their own.
+            yield "expert_bias", _pass_over(plan, rows * matrix.n, forwards + _POINTWISE_BACKWARD)
 
 
 def _accumulation(plan: TrainingPlan, parameters: int) -> Work:
@@ -122,9 +133,9 @@ def _accumulation(plan: TrainingPlan, parameters: int) -> Work:
     return "accumulation", _pass_over(plan, parameters, parameters > 0, dtype="fp32")
 
 
-def optimizer_work(plan: TrainingPlan, parameters: float, state_bytes: int) -> Work:
+def optimizer_work(plan: TrainingPlan, parameters: float) -> Work:
     """Reading and rewriting each parameter's master weight, gradient and moments."""
-    words = (2 * _GRADIENT_BYTES + state_bytes) / _GRADIENT_BYTES
+    words = (2 * _GRADIENT_BYTES + OPTIMIZER_BYTES[plan.job.optimizer]) / _GRADIENT_BYTES
     return "optimizer", _pass_over(plan, int(parameters), words, dtype="fp32")
 
 
@@ -139,8 +150,9 @@ def layer_traffic(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
     passes = 2 + (job.recompute == "full")
     stream_bytes = plan.tokens * plan.model.hidden * plan.element_bytes
     # With sequence parallelism an all-reduce is run as its two halves, which move the same bytes.
+    term = "remote_tensor" if job.tp > plan.gpus_per_node else "tensor"
     for kind in ("all_gather", "reduce_scatter"):
-        yield from _among(plan, "tensor", kind, stream_bytes, job.tp, 1, passes * len(layer.blocks))
+        yield from _among(plan, term, kind, stream_bytes, job.tp, 1, passes * len(layer.blocks))
     if mixer := layer.mixer:
         tokens = min(job.seq_len, job.cp * mixer.cached_tokens(job.seq_len))
         keys_bytes = job.micro_batch * tokens * mixer.token_bytes(plan.element_bytes, job.tp)
@@ -150,24 +162,31 @@ def layer_traffic(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
             plan, "context", "all_gather", keys_bytes + states_bytes, job.cp, job.tp, passes + 1
         )
     if moe := layer.moe:
-        routed_bytes = _routed_rows(plan, moe) * moe.expert.hidden * plan.element_bytes
+        routed_bytes = routed_rows(plan, moe) * moe.expert.hidden * plan.element_bytes
         local = min(job.ep, max(1, plan.gpus_per_node // plan.split.expert_tp))
-        yield from _among(plan, "expert", "all_to_all", routed_bytes, local, plan.split.expert_tp, 2 * passes)
-        # A token crosses the network once for each node that has experts of its, and fans out there.
+        near_bytes = routed_bytes * _reached(job.ep, moe.top_k) / moe.top_k
+        yield from _among(plan, "expert", "all_to_all", near_bytes, local, plan.split.expert_tp, 2 * passes)
         nodes = share(job.ep, local)
-        crossing_bytes = routed_bytes * nodes * (1 - (1 - 1 / nodes) ** moe.top_k) / moe.top_k
+        crossing_bytes = routed_bytes * _reached(nodes, moe.top_k) / moe.top_k
         yield from _among(
             plan, "remote_expert", "all_to_all", crossing_bytes, nodes, plan.gpus_per_node, 2 * passes
         )
+
+
+def _reached(places: int, top_k: int) -> float:
+    """A token is sent once to each node, and then to each GPU, that has experts of its."""
+    return places * (1 - (1 - 1 / places) ** top_k)
 
 
 def pipeline_traffic(plan: TrainingPlan) -> Iterator[Work]:
     """A micro batch's activations to the next stage, and their gradients back."""
     job = plan.job
     if job.pp > 1:
+        # An interleaved schedule has another chunk to run while it sends.
+        term = "interleaved" if job.virtual_stages > 1 else "pipeline"
         sent_bytes = share(plan.tokens * plan.model.hidden * plan.element_bytes, job.tp)
         stride = plan.gpus_per_node if job.gpus > plan.gpus_per_node else 1
-        yield from _among(plan, "pipeline", "send", sent_bytes, 2, stride, 2 * job.virtual_stages)
+        yield from _among(plan, term, "send", sent_bytes, 2, stride, 2 * job.virtual_stages)
 
 
 def weights_traffic(plan: TrainingPlan, held: Held) -> Iterator[Work]:
@@ -179,16 +198,18 @@ def weights_traffic(plan: TrainingPlan, held: Held) -> Iterator[Work]:
     )
     for stored_bytes, trained, gpus, stride in shares:
         trained_bytes = trained * plan.element_bytes
-        if job.zero == 3:
-            yield from _among(plan, "sharding", "all_gather", stored_bytes, gpus, stride, 2)
+        reduced_bytes = trained * (plan.trained_bytes if plan.is_eager else _GRADIENT_BYTES)
+        if job.zero == 3 and job.pp == 1:
+            gathered_bytes = stored_bytes * plan.element_bytes / plan.plain_bytes
+            yield from _among(plan, "sharding", "all_gather", gathered_bytes, gpus, stride, 2)
         else:
             # Under ZeRO these are the updated weights. Without it, the second half of an all-reduce.
-            gathered_bytes = trained_bytes if job.zero else trained * _GRADIENT_BYTES
+            gathered_bytes = trained_bytes if job.zero else reduced_bytes
             yield from _among(plan, "gradients", "all_gather", gathered_bytes, gpus, stride, 1)
-        if job.zero >= 2:
+        if job.zero >= 2 and not plan.keeps_layers_whole:
             yield from _among(plan, "sharding", "reduce_scatter", trained_bytes, gpus, stride, 1)
         else:
-            yield from _among(plan, "gradients", "reduce_scatter", trained * _GRADIENT_BYTES, gpus, stride, 1)
+            yield from _among(plan, "gradients", "reduce_scatter", reduced_bytes, gpus, stride, 1)
 
 
 def _among(

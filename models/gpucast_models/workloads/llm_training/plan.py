@@ -8,15 +8,19 @@ from typing import NamedTuple
 from gpucast_data.dtypes import DTYPES
 from gpucast_data.gpus import Gpu
 from gpucast_data.llm import Architecture, resolve_model
-from gpucast_data.llm.architecture import Layer, Stage
+from gpucast_data.llm.architecture import PLAIN_DTYPES, Layer, Stage
 from gpucast_data.llm.footprint import expert_bytes, layer_weight_bytes, outer_parameters
 from gpucast_data.llm.parallelism import Flaws, Parallelism
-from gpucast_data.llm.parts import Matrix, share
+from gpucast_data.llm.parts import share
 from gpucast_data.schema.answers import Change
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.cluster import check_joinable, linked_gpus
-from gpucast_data.workloads.llm_training import TRAINED_DTYPES, LlmTraining
+from gpucast_data.workloads.llm_training import TRAINED_DTYPES, TRANSFORMERS, LlmTraining
+from gpucast_data.workloads.lora_targets import ALL_LINEAR
 from gpucast_models.workloads.llm.precision import as_loaded
+from gpucast_models.workloads.llm_training.adapters import Linear, linears
+
+FP32_BYTES = 4
 
 
 class Held(NamedTuple):
@@ -42,6 +46,9 @@ class TrainingPlan:
         if job.virtual_stages > (most := share(layers + 2, job.pp)):
             message = f"virtual_stages must be at most a stage's layers ({most}), got {job.virtual_stages}."
             raise InputError("virtual_stages", message)
+        if job.lora_targets and not self.trained_parameters:
+            message = f"The model has none of the modules in lora_targets. Give {ALL_LINEAR}, or others."
+            raise InputError("lora_targets", message)
 
     def _flaws(self, split: Parallelism) -> Flaws:
         yield from split.flaws(self.model)
@@ -50,7 +57,8 @@ class TrainingPlan:
                 "ep", f"ep must divide the model's experts ({self.model.experts}), got {split.ep}."
             )
         length = self.job.seq_len
-        if length % (multiple := split.sequence_multiple(sequence_parallel=self.job.sequence_parallel)):
+        is_split = self.job.sequence_parallel and not self.is_eager
+        if length % (multiple := split.sequence_multiple(sequence_parallel=is_split)):
             yield InputError(
                 "seq_len",
                 f"seq_len must be a multiple of {multiple} to be split with tp {split.tp} and cp {split.cp}, "
@@ -66,7 +74,63 @@ class TrainingPlan:
 
     @property
     def framework(self) -> str:
-        return self.job.framework or ("fsdp" if self.job.zero == 3 else "megatron")
+        return self.job.trainer
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether the model is transformers' own code, whose kernels and tensors are counted one by one."""
+        return self.framework == TRANSFORMERS
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        """Hugging Face's trainer shares out or offloads the optimizer's state alone only through that."""
+        return self.is_eager and (self.job.zero in (1, 2) or self.job.offload_optimizer)
+
+    @property
+    def keeps_layers_whole(self) -> bool:
+        """In a pipeline, FSDP gathers weights and scatters gradients once in a step, as torchtitan does."""
+        return self.job.zero == 3 and self.job.pp > 1 and self.split.replicas > 1
+
+    @property
+    def stored_dtype(self) -> str:
+        """Of the large matrices. With its scales quantised too, NF4 takes the room of int4."""
+        if not self.job.lora_rank:
+            # Weights that are trained have a copy in 16 bits, whatever format the products are in.
+            return self.activation_dtype
+        return "int4" if self.dtype == "nf4" else self.dtype
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether frozen matrices are unpacked to 16 bits by a kernel of their own, before each product."""
+        return self.is_eager and self.stored_dtype not in PLAIN_DTYPES
+
+    @property
+    def loops_over_experts(self) -> bool:
+        """No grouped product takes packed weights."""
+        return self.job.expert_loop or self.unpacks
+
+    @property
+    def product_dtype(self) -> str:
+        return self.activation_dtype if self.unpacks else self.dtype
+
+    @cached_property
+    def plain_bytes(self) -> int:
+        """Of a weight that is not quantised. AdamW's small numbers vanish in fp16, so that is never pure."""
+        job, is_mixed = self.job, self.job.mixed_precision
+        if is_mixed is None:
+            is_mixed = self.activation_dtype == "fp16" and not job.lora_rank
+        return FP32_BYTES if is_mixed and self.is_eager and not self.uses_deepspeed else self.element_bytes
+
+    @property
+    def trained_bytes(self) -> int:
+        """Of a weight that is updated, and of its gradient. PEFT keeps adapters in 32 bits."""
+        return FP32_BYTES if self.is_eager and self.job.lora_rank else self.plain_bytes
+
+    @property
+    def casts_weights(self) -> bool:
+        """Under autocast the stream between blocks stays in 32 bits. FSDP casts whole layers instead."""
+        is_sharded = self.job.zero == 3 and self.split.replicas > 1
+        return self.plain_bytes > self.element_bytes and not is_sharded
 
     @property
     def gpus_per_node(self) -> int:
@@ -94,16 +158,34 @@ class TrainingPlan:
         """Each different stage, with the first position that it has in the pipeline."""
         return _distinct_stages(self.model, self.job.pp)
 
+    def linears(self, layer: Layer) -> tuple[Linear, ...]:
+        return linears(layer, self.job.tp, self.model.model_type)
+
+    def adapted(self, layer: Layer, tp: int | None = None) -> list[Linear]:
+        """The modules that have LoRA adapters."""
+        if not self.job.lora_rank:
+            return []
+        modules = linears(layer, tp or self.job.tp, self.model.model_type)
+        return [module for module in modules if module.is_among(self.job.lora_targets or (ALL_LINEAR,))]
+
+    def _adapter_parameters(self, layer: Layer, tp: int) -> int:
+        return (self.job.lora_rank or 0) * sum(module.k + module.n for module in self.adapted(layer, tp))
+
     def held(self, layer: Layer) -> Held:
-        # Weights that are trained have a copy in 16 bits, whatever format the products are in.
-        stored = self.dtype if self.job.lora_rank else self.activation_dtype
-        return _held(self.model, layer, stored, self.split.in_a_layer, self.job.lora_rank)
+        stored = self.stored_dtype
+        if self.plain_bytes == FP32_BYTES and stored in PLAIN_DTYPES:
+            stored = "fp32"
+        whole = _held(self.model, layer, stored, self.split.in_a_layer)
+        if not self.job.lora_rank:
+            return whole
+        adapters = self._adapter_parameters(layer, self.job.tp)
+        return Held(whole.dense_bytes + adapters * self.trained_bytes, whole.expert_bytes, adapters, 0)
 
     def held_outside(self, stage: Stage) -> Held:
         """The embeddings and the head. Vision towers are frozen."""
         parameters = outer_parameters(self.model, stage, self.job.tp)
         towers = stage.first * self.model.tower_parameters // self.job.tp
-        return Held(parameters * self.element_bytes, 0, 0 if self.job.lora_rank else parameters - towers, 0)
+        return Held(parameters * self.plain_bytes, 0, 0 if self.job.lora_rank else parameters - towers, 0)
 
     def holdings(self, stage: Stage) -> list[tuple[Held, int]]:
         """Each kind of layer with its count, and last what lies outside them."""
@@ -120,43 +202,35 @@ class TrainingPlan:
     @property
     def trained_parameters(self) -> int:
         """The whole model's parameters that are updated."""
-        if rank := self.job.lora_rank:
-            return sum(group.count * _adapter_parameters(group.layer, 1, rank) for group in self.model.groups)
+        if self.job.lora_rank:
+            return sum(group.count * self._adapter_parameters(group.layer, 1) for group in self.model.groups)
         return self.model.parameters - self.model.tower_parameters
 
 
 def plan_for(job: LlmTraining, gpu: Gpu, *, local: bool) -> TrainingPlan:
     model = as_loaded(resolve_model(job.model, local=local), gpu)
+    return TrainingPlan(job, model, gpu, job.dtype or _usual_dtype(job, model, gpu))
+
+
+def _usual_dtype(job: LlmTraining, model: Architecture, gpu: Gpu) -> str:
+    """The checkpoint's, where it can be trained in."""
+    plain = model.activation_dtype(model.dtype)
+    if job.trainer == TRANSFORMERS:
+        # It trains adapters on any quantised checkpoint but one in mxfp4, and the weights of none.
+        if job.lora_rank and model.dtype not in (*PLAIN_DTYPES, "mxfp4"):
+            return model.dtype
+        return "bf16" if plain == "fp16" and "bf16" in gpu.peak_tflops else plain
     runs_here = any(unit in gpu.peak_tflops for unit in DTYPES[model.dtype].compute)
-    usable = runs_here and (job.lora_rank or model.dtype in TRAINED_DTYPES)
-    return TrainingPlan(
-        job, model, gpu, job.dtype or (model.dtype if usable else model.activation_dtype(model.dtype))
-    )
-
-
-def adapted(layer: Layer, tp: int) -> list[Matrix]:
-    """The matrices that get LoRA adapters: all but the router and the routed experts."""
-    return [matrix for matrix in layer.matrices(tp) if matrix.role != "router"]
-
-
-def _adapter_parameters(layer: Layer, tp: int, rank: int) -> int:
-    # Each of the matrices that are fused here has an adapter of its own.
-    matrices: dict[str, Matrix] = {matrix.role: matrix for matrix in layer.matrices(tp)}
-    fused = {"qkv": 1 if "latent_up" in matrices else 3}
-    for up, down in (("mlp_up", "mlp_down"), ("shared_up", "shared_down")):
-        fused[up] = 2 if up in matrices and matrices[up].n > matrices[down].k else 1
-    return sum(rank * (fused.get(m.role, 1) * m.k + m.n) for m in adapted(layer, tp))
+    return model.dtype if runs_here and (job.lora_rank or model.dtype in TRAINED_DTYPES) else plain
 
 
 @lru_cache(maxsize=4096)
-def _held(model: Architecture, layer: Layer, stored: str, split: Parallelism, rank: int | None) -> Held:
+def _held(model: Architecture, layer: Layer, stored: str, split: Parallelism) -> Held:
+    """With every weight trained."""
     tp, ep, ways = split.tp, split.ep, split.expert_tp
     total_bytes = layer_weight_bytes(model, layer, stored, split)
     count = share(layer.moe.experts, ep) if layer.moe else 0
     routed_bytes = count * expert_bytes(model, layer, stored, ways)
-    if rank:
-        adapters = _adapter_parameters(layer, tp, rank)
-        return Held(total_bytes - routed_bytes + 2 * adapters, routed_bytes, adapters, 0)
     routed = count * layer.expert_parameters(ways)
     return Held(total_bytes - routed_bytes, routed_bytes, layer.dense_parameters(tp), routed)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpucast_data.kernels.base import Value
-from gpucast_models.workloads.llm_training.terms import COMPUTE, MATMUL, SMALL_KERNELS
+from gpucast_models.workloads.llm_training.terms import ACTIVATION_TRAFFIC, COMPUTE, MATMUL, SMALL_KERNELS
 
 # Where fitting starts from. Those of kernels scale their time, and those of traffic are its exposed share.
 FACTORS = {
@@ -13,10 +13,12 @@ FACTORS = {
     "attention": 0.5,
     "attention_roof": 1.5,
     "tensor": 0.7,
+    "remote_tensor": 1.5,
     "context": 0.3,
     "expert": 1.0,
     "remote_expert": 1.0,
     "pipeline": 1.0,
+    "interleaved": 0.2,
     "sharding": 0.1,
     "gradients": 0.3,
     # Traffic that shares the GPU and the fabric with other work, against the same traffic alone.
@@ -26,9 +28,27 @@ FACTORS = {
     "split_blocks": 0.7,
     "routed_blocks": 2.0,
     "stalled_blocks": 0.5,
+    # A grouped product is launched expert by expert.
+    "local_experts": 0.15,
+    # In a rack, Megatron replays CUDA graphs and has its own kernels to send tokens. What each leaves.
+    "rack_host": 0.4,
+    "rack_expert": 0.7,
+    # The latency of a block's collectives, for each GPU of a tp that spans nodes.
+    "remote_blocks": 0.1,
+    # Eager PyTorch's ms for a launch, and for bitsandbytes' Python around a product.
+    "launches": 0.02,
+    "unpackings": 0.08,
+    # The host waits for the GPU at each of FSDP's units, so none of this is hidden.
+    "wrapped_modules": 0.7,
+    # The small collectives of a step across nodes go round all the GPUs, and take this long at each.
+    "ranks": 0.2,
     # Waiting for the slowest GPU, for each doubling of their number.
     "doublings": 0.005,
 }
+_HOST = (
+    *(f"{kind}blocks" for kind in ("", "split_", "routed_", "stalled_", "remote_")),
+    *("local_experts", "launches", "unpackings"),
+)
 _SHARPNESS = 4
 
 
@@ -41,14 +61,13 @@ def step_parts_ms(terms: Mapping[str, Value], factors: Mapping[str, Value]) -> d
     """The parts that add up to a step. Traffic and the host count only for what compute does not hide."""
     scaled = {name: terms[name] * factors[name] for name in FACTORS if name in terms}
     scaled["attention"] = scaled["attention"] + scaled["attention_roof"]
+    scaled["expert"] = scaled["expert"] * factors["rack_expert"] ** terms["in_rack"]
+    host = sum(scaled[name] for name in _HOST) * factors["rack_host"] ** terms["in_rack"]
     compute = sum(scaled[name] for name in COMPUTE)
-    activations = ("tensor", "context", "expert", "remote_expert", "pipeline")
-    working = compute + sum(scaled[name] for name in (*activations, "sharding"))
-    launched = _larger(
-        working, scaled["blocks"] + sum(scaled[f"{kind}_blocks"] for kind in ("split", "routed", "stalled"))
-    )
+    working = compute + sum(scaled[name] for name in (*ACTIVATION_TRAFFIC, "sharding"))
+    launched = _larger(working, host) + scaled["wrapped_modules"]
     # However well traffic is overlapped, a micro batch cannot end before it has been sent.
-    sent = _larger(launched, sum(terms[name] for name in activations))
+    sent = _larger(launched, sum(terms[name] for name in ACTIVATION_TRAFFIC))
     micro_batch = _larger(sent, terms["sharding"] * factors["contention"])
     # Gradients are reduced behind the last backward pass, and weights gathered behind the next forward one.
     syncing = _larger(micro_batch, terms["gradients"] * factors["contention"]) - micro_batch
@@ -63,7 +82,7 @@ def step_parts_ms(terms: Mapping[str, Value], factors: Mapping[str, Value]) -> d
         "pipeline_bubble": terms["bubble"] * micro_batch,
         "optimizer": scaled["optimizer"] + terms["offload"],
     }
-    return parts | {"stragglers": sum(parts.values()) * scaled["doublings"]}
+    return parts | {"stragglers": sum(parts.values()) * scaled["doublings"] + scaled["ranks"]}
 
 
 def step_ms(terms: Mapping[str, Value], factors: Mapping[str, Value]) -> Value:

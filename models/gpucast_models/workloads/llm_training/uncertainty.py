@@ -7,17 +7,20 @@ from typing import NamedTuple
 from gpucast_data.kernels.collective import DEFAULT_NETWORK_GBPS
 from gpucast_data.schema.answers import EXTRAPOLATED, MEASURED, TRANSFERRED, Basis
 from gpucast_data.schema.notices import Notice
+from gpucast_data.workloads.llm_training import LlmTraining
 from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.llm.offload import host_link_gb_s
 from gpucast_models.workloads.llm_training.budget import Interruptions
 from gpucast_models.workloads.llm_training.learned import LearnedTraining, unmeasured_features
 from gpucast_models.workloads.llm_training.memory import optimizer_bytes
-from gpucast_models.workloads.llm_training.plan import TrainingPlan
+from gpucast_models.workloads.llm_training.plan import FP32_BYTES, TrainingPlan
 from gpucast_models.workloads.llm_training.terms import HOST_UPDATES_PER_S, Counted
 
 # How far an interval's ends move out, as logarithms that add in quadrature. These are judgements.
 _COUNTED = math.log(1.7)
 _COUNTED_MEMORY = math.log(1.2)
+# The runs report their tensors' peak, and not what the allocator wasted.
+_FRAGMENTS = math.log(1.1)
 _OTHER_GPU = math.log(1.15)
 _MOST_MEASURED_GPUS = 1024
 
@@ -29,13 +32,18 @@ class TrainingTrust(NamedTuple):
     warnings: list[Notice]
 
 
+def transfer_doubt(counted: Counted) -> float:
+    """Of the time of a framework that was not measured on this GPU."""
+    return math.hypot(_OTHER_GPU, max(map(abs, counted.kernel_interval)))
+
+
 def trust_in(plan: TrainingPlan, learned: LearnedTraining, counted: Counted) -> TrainingTrust:
     job, gpu, own = plan.job, plan.gpu, learned.corrections(plan)
     basis: Basis = {"runtime": MEASURED, "power": TRANSFERRED, "memory": TRANSFERRED}
     doubts, memory_doubts, warnings = [], [], []
     if not learned.is_measured("runtime_ms", plan):
         basis["runtime"] = TRANSFERRED
-        doubts += [_OTHER_GPU, max(map(abs, counted.kernel_interval))]
+        doubts += [transfer_doubt(counted)]
         text = f"No run of {plan.framework} was measured on {gpu.name}. Its overheads are transferred."
         warnings.append(Notice("transferred", text))
     if is_throttled := bool(job.power_limit_w or job.sm_clock_mhz):
@@ -50,9 +58,11 @@ def trust_in(plan: TrainingPlan, learned: LearnedTraining, counted: Counted) -> 
         doubts += [_COUNTED] * min(len(features), 2)
         text = "The time comes from formulas alone, so the intervals are wide."
         warnings.append(Notice("extrapolated", f"No measured run backs {'; '.join(features)}. {text}"))
-    if job.lora_rank or job.offload_optimizer or job.zero == 2 or job.optimizer != "adamw":
+    if plan.uses_deepspeed if plan.is_eager else _has_unmeasured_state(job):
         basis["memory"] = EXTRAPOLATED
         memory_doubts.append(_COUNTED_MEMORY)
+    if plan.is_eager:
+        memory_doubts.append(_FRAGMENTS)
     if own.calibrates("runtime"):
         warnings.clear()
     if (limit := plan.model.max_positions) and job.seq_len > limit:
@@ -67,12 +77,18 @@ def trust_in(plan: TrainingPlan, learned: LearnedTraining, counted: Counted) -> 
     )
 
 
+def _has_unmeasured_state(job: LlmTraining) -> bool:
+    return bool(job.lora_rank or job.offload_optimizer or job.zero == 2 or job.optimizer != "adamw")
+
+
 def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]:
     job, model = plan.job, plan.model
     yield (
         f"{plan.framework}'s overheads, with flash attention, products in {plan.dtype}, "
         f"and {job.optimizer} with {optimizer_bytes(plan)} bytes of state for each parameter."
     )
+    if plan.is_eager:
+        yield _precision(plan)
     yield (
         f"{job.dp} data-parallel replicas, each with {job.micro_batches:g} micro batches of "
         f"{job.micro_batch} in a step. Sequences are full, and loading data never stalls."
@@ -89,7 +105,8 @@ def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]
     if model.tower_parameters:
         yield "Only text is trained. The vision or audio encoder takes memory, frozen."
     if job.lora_rank:
-        yield "LoRA adapts every matrix in the layers but routers and routed experts."
+        names = {name for group in model.groups for one in plan.adapted(group.layer) for name in one.names}
+        yield f"LoRA adapts {', '.join(sorted(names))}, and no router or routed expert."
     if job.offload_optimizer:
         yield (
             f"{host_link_gb_s(plan.gpu, job.host_gb_s):.3g} GB/s to the host, which updates "
@@ -105,3 +122,12 @@ def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]
             f"A failure comes every {job.gpu_mtbf_hours:,.0f} GPU-hours, and costs {job.restart_minutes:g} "
             "minutes and the work since the last checkpoint."
         )
+
+
+def _precision(plan: TrainingPlan) -> str:
+    if plan.uses_deepspeed:
+        return "DeepSpeed runs the optimizer, with master weights in 32 bits."
+    if plan.plain_bytes > plan.element_bytes:
+        return "Mixed precision: weights that are not quantised stay in 32 bits."
+    text = f"The model is loaded in {plan.activation_dtype}, with no copy in 32 bits."
+    return text + " If yours is loaded in fp32, set mixed_precision." * (plan.element_bytes < FP32_BYTES)

@@ -32,7 +32,7 @@ def predict(predictor: KernelPredictor, asked: Asked[LlmTraining]) -> LlmTrainin
     overflow = _overflow(plan, parts, learned)
     price = predictor.prices.of(gpu, job.usd_per_gpu_hour)
     usd_per_ms = price.usd_per_gpu_hour * job.gpus / _MS_PER_HOUR if price else None
-    lost = interruptions(plan, step.runtime_ms / 1e3) if job.train_tokens else None
+    lost = interruptions(plan, step.runtime_ms / 1e3) if job.steps else None
     common = common_answer(
         step.device,
         op=asked.op,

@@ -5,6 +5,7 @@ import { compact } from "../format.js";
 const LABELS = {
   tp: "Tensor parallel", pp: "Pipeline parallel", ep: "Expert parallel", cp: "Context parallel", zero: "ZeRO stage",
   seq_len: "Sequence length", q_len: "Query length", kv_len: "KV length", backend: "Library", train_tokens: "Tokens to train on",
+  lora_rank: "LoRA rank", lora_targets: "LoRA targets", lora_dropout: "LoRA dropout",
 };
 
 /** Those of a schema. The required ones and `main` are in sight, and the rest are under "More settings". */

@@ -39,7 +39,7 @@ export const serving = {
 };
 
 export const training = {
-  ...llm("llm_training", ["global_batch", "tp", "pp", "zero", "recompute", "dtype", "train_tokens"], TRAINING_COLUMNS),
+  ...llm("llm_training", ["global_batch", "tp", "pp", "zero", "recompute", "dtype", "lora_rank", "train_tokens"], TRAINING_COLUMNS),
   tab: "Training",
   title: "Train a language model",
   intro: "How long a step takes, whether it fits, and what the whole run costs.",
