@@ -140,9 +140,17 @@ class LlmTrainingQuery(TypedDict, total=False):
     sequence_parallel: object
     virtual_stages: object
     lora_rank: object
+    lora_targets: object
+    lora_dropout: object
+    mixed_precision: object
+    fused_loss: object
+    fused_kernels: object
+    expert_loop: object
     optimizer: object
     offload_optimizer: object
     train_tokens: object
+    dataset_size: object
+    epochs: object
     checkpoint_minutes: object
     checkpoint_gb_s: object
     gpu_mtbf_hours: object

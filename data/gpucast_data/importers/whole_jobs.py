@@ -16,7 +16,7 @@ _FILES = {
     "mlenergy": ("v3.csv",),
     "llm-d-planner": ("vllm_memory.csv",),
     "training": ("training.csv",),
-    "finetuning": ("runs.csv",),
+    "finetuning": ("finetuning/runs.csv",),
     "timm": ("benchmark-*.csv",),
     "kernelbench": ("timings.csv",),
     "gpumemnet": ("timm.csv", "synthetic.csv"),
