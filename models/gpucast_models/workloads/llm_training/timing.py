@@ -38,8 +38,8 @@ FACTORS = {
     # Eager PyTorch's ms for a launch, and for bitsandbytes' Python around a product.
     "launches": 0.02,
     "unpackings": 0.08,
-    # The host waits for the GPU at each of FSDP's units, so none of this is hidden.
-    "wrapped_modules": 0.7,
+    # And for FSDP's hooks around each of its units.
+    "wrapped_modules": 4.0,
     # The small collectives of a step across nodes go round all the GPUs, and take this long at each.
     "ranks": 0.2,
     # Waiting for the slowest GPU, for each doubling of their number.
@@ -47,7 +47,7 @@ FACTORS = {
 }
 _HOST = (
     *(f"{kind}blocks" for kind in ("", "split_", "routed_", "stalled_", "remote_")),
-    *("local_experts", "launches", "unpackings"),
+    *("local_experts", "launches", "unpackings", "wrapped_modules"),
 )
 _SHARPNESS = 4
 
@@ -65,7 +65,7 @@ def step_parts_ms(terms: Mapping[str, Value], factors: Mapping[str, Value]) -> d
     host = sum(scaled[name] for name in _HOST) * factors["rack_host"] ** terms["in_rack"]
     compute = sum(scaled[name] for name in COMPUTE)
     working = compute + sum(scaled[name] for name in (*ACTIVATION_TRAFFIC, "sharding"))
-    launched = _larger(working, host) + scaled["wrapped_modules"]
+    launched = _larger(working, host)
     # However well traffic is overlapped, a micro batch cannot end before it has been sent.
     sent = _larger(launched, sum(terms[name] for name in ACTIVATION_TRAFFIC))
     micro_batch = _larger(sent, terms["sharding"] * factors["contention"])
