@@ -7,7 +7,7 @@ import typer
 from gpucast.cli.answer_tables import print_answer
 from gpucast.cli.output import print_table
 from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, add_query_command
-from gpucast_data.io.formatting import BYTES, TIME_MS, Units, figure, percent, quantity
+from gpucast_data.io.formatting import BYTES, TIME_MS, Units, counted, figure, percent, quantity
 from gpucast_data.schema.answers import PriceUsed
 from gpucast_models.workloads.llm_serving.answer import LlmInferenceAnswer
 from gpucast_models.workloads.llm_training.answer import LlmTrainingAnswer, TrainingBudget
@@ -106,10 +106,8 @@ def _show_training(answer: LlmTrainingAnswer) -> None:
 def _training_facts(answer: LlmTrainingAnswer) -> Iterator[tuple[str, str]]:
     total, trained = quantity(answer["parameters"], _COUNTS), quantity(answer["trained_parameters"], _COUNTS)
     yield "model", f"{answer['model']}, {total} parameters, {trained} trained"
-    yield (
-        "step",
-        f"{answer['global_batch']:,} sequences on {answer['gpus']:,} GPUs, with {answer['framework']}",
-    )
+    batch, gpus = counted(answer["global_batch"], "sequence"), counted(answer["gpus"], "GPU")
+    yield "step", f"{batch} on {gpus}, with {answer['framework']}"
     if cost := answer["usd_per_million_tokens"]:
         yield "cost", f"{figure(cost['value'])} USD a million tokens, at {_price_text(answer['price'])}"
     if answer["host_memory_bytes"]:

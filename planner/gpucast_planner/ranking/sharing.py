@@ -1,4 +1,4 @@
-"""How much a workload slows on a GPU that others use. ``research.gpu_sharing`` fits these to measured pairs."""
+"""How much a workload slows on a shared GPU. ``research.gpu_sharing`` fits these to measured pairs."""
 
 import math
 

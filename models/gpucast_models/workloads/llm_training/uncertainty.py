@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpucast_data.io.formatting import figure
 from gpucast_data.kernels.collective import DEFAULT_NETWORK_GBPS
 from gpucast_data.schema.answers import EXTRAPOLATED, MEASURED, TRANSFERRED, Basis
 from gpucast_data.schema.notices import Notice
@@ -22,6 +23,8 @@ _COUNTED_MEMORY = math.log(1.2)
 # The runs report their tensors' peak, and not what the allocator wasted.
 _FRAGMENTS = math.log(1.1)
 _OTHER_GPU = math.log(1.15)
+# A step sums many kernels, whose errors partly cancel.
+_SHARED_KERNEL_ERROR = 0.5
 _MOST_MEASURED_GPUS = 1024
 
 
@@ -34,7 +37,8 @@ class TrainingTrust(NamedTuple):
 
 def transfer_doubt(counted: Counted) -> float:
     """Of the time of a framework that was not measured on this GPU."""
-    return math.hypot(_OTHER_GPU, max(map(abs, counted.kernel_interval)))
+    low, high = counted.kernel_interval
+    return max(_OTHER_GPU, _SHARED_KERNEL_ERROR * float(high - low) / 2)
 
 
 def trust_in(plan: TrainingPlan, learned: LearnedTraining, counted: Counted) -> TrainingTrust:
@@ -84,7 +88,7 @@ def _has_unmeasured_state(job: LlmTraining) -> bool:
 def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]:
     job, model = plan.job, plan.model
     yield (
-        f"{plan.framework}'s overheads, with flash attention, products in {plan.dtype}, "
+        f"The overheads of {plan.framework}, with flash attention, products in {plan.product_dtype}, "
         f"and {job.optimizer} with {optimizer_bytes(plan)} bytes of state for each parameter."
     )
     if plan.is_eager:
@@ -102,6 +106,8 @@ def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]
         yield "A 1F1B pipeline, with layers dealt to balance the head. Memory is the fullest stage's."
     if model.experts:
         yield "Tokens are routed evenly among the experts."
+    if model.experts and plan.unpacks:
+        yield "Each expert is a quantised module that runs alone. Those that transformers fuses stay in 16 bits."
     if model.tower_parameters:
         yield "Only text is trained. The vision or audio encoder takes memory, frozen."
     if job.lora_rank:
@@ -115,7 +121,7 @@ def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]
     yield "Power and energy are the GPUs' alone, from kernels' readings. No training run reported them."
     if lost:
         yield (
-            f"A checkpoint of {lost.checkpoint_bytes / 1e9:,.1f} GB is written at "
+            f"A checkpoint of {figure(lost.checkpoint_bytes / 1e9)} GB is written at "
             f"{lost.checkpoint_gb_s:g} GB/s every {lost.interval_s / 60:.0f} minutes, while training waits."
         )
         yield (
