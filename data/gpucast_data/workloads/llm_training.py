@@ -78,7 +78,7 @@ class LlmTraining(LlmOnCluster):
     )
     framework: str | None = declare(
         "string",
-        "Whose costs apply. By default transformers for LoRA or one GPU, fsdp with zero 3, and else megatron.",
+        "Whose costs apply. By default transformers for LoRA or one GPU, fsdp with zero 3, else megatron.",
         None,
         choices=FRAMEWORKS,
         aliases={
@@ -100,7 +100,7 @@ class LlmTraining(LlmOnCluster):
     lora_dropout: float = declare("number", "Dropout on the adapters' inputs.", 0.0, minimum=0, maximum=1)
     mixed_precision: bool | None = declare(
         "boolean",
-        "Weights stay in 32 bits, and only products are in dtype. With transformers, by default only for fp16.",
+        "Weights stay in 32 bits, and products are in dtype. With transformers, by default only for fp16.",
         None,
     )
     fused_loss: bool = declare("boolean", "The loss takes the logits in chunks, as Liger's does.", False)

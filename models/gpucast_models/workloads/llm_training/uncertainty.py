@@ -107,7 +107,7 @@ def assumptions(plan: TrainingPlan, lost: Interruptions | None) -> Iterator[str]
     if model.experts:
         yield "Tokens are routed evenly among the experts."
     if model.experts and plan.unpacks:
-        yield "Each expert is a quantised module that runs alone. Those that transformers fuses stay in 16 bits."
+        yield "Each expert is a quantised module that runs alone. Fused experts would stay in 16 bits."
     if model.tower_parameters:
         yield "Only text is trained. The vision or audio encoder takes memory, frozen."
     if job.lora_rank:
