@@ -47,7 +47,7 @@ def serving(
 
     \b
     Example:
-      gpucast cluster serving --metrics examples/made-up-vllm.prom.gz --gpu h100-sxm --tpot-ms 30
+      gpucast cluster serving --metrics examples/made-up-vllm.prom.gz --gpu h100-sxm --prices h100-sxm=2.5
     """
     import yaml
 

@@ -59,8 +59,6 @@ REPLACEMENTS = {
     # The next command needs the bundle, or the rows, that a GPU would have given.
     "gpucast calibrate --out": "gpucast calibrate --from mine.csv --out",
     "gpucast tune gemm --m 8192 .*--measure.*": "gpucast data import mine.csv",
-    # One candidate GPU is planned in a third of the time.
-    "gpucast cluster serving": "gpucast cluster serving --prices one-price.json",
     # Thousands of programs take an hour to compile.
     r"(gpucast collect compile .*) --count \d+ --jobs \d+": r"\1 --count 1 --jobs 1",
     # There is no cluster, no Slurm, and no MLflow server but the page's own store.

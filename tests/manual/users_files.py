@@ -129,7 +129,6 @@ def _deployments():
 
 # By the word that an example names it with: the file, and what makes its content.
 _FILES = {
-    "one-price.json": ("one-price.json", lambda: '{"h100-sxm": 2.5}'),
     "model.mlir": ("model.mlir", lambda: GRAPH),
     "graph.mlir": ("graph.mlir", lambda: GRAPH),
     "matmul.ttir": ("matmul.ttir", _ttir),
