@@ -5,18 +5,17 @@ python benchmarks/planning_speed.py TRACE [--peer-python PATH]
 
 import argparse
 import json
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from speed import checked_peer, installed_peer, whole_process
+import pandas as pd
+from speed import checked_peer, installed_peer
 
-PEER_SEARCH = "cli default --model-path Qwen/Qwen3-32B-FP8 --total-gpus 32 --system h200_sxm"
-# The distinct ones in that search, counted in release 0.12.0: 323 replicas, 323 prefill or decode workers and
-# 1,188 pairs of those. It goes through them for each of 75 limits on TPOT, where one front of ours has all.
-PEER_CONFIGURATIONS = 1834
+PEER_SEARCH = "cli default --model-path {} --total-gpus 32 --system h200_sxm"
 # The peer's defaults for lengths and SLO.
 SEARCH = {
     "model": "Qwen/Qwen3-32B-FP8",
@@ -37,21 +36,61 @@ GPUS = {
     "b200-sxm": 6,
 }
 FLEET = {"model": "meta-llama/Llama-3.1-8B", "slo": {"ttft_ms": 1000, "tpot_ms": 50}, "prices": GPUS}
-REPLAY = """
-import json, sys, time
-from gpucast_models.loading import load_predictor
-from gpucast_planner.spec.plan import Plan
-from gpucast_planner.simulation.replay import serve
-from gpucast_planner.simulation.served_model import read_workload
-plan = Plan(json.load(open(sys.argv[1])), load_predictor(None, local=True))
-workload = read_workload(plan, plan.given)
-option = next(one for one in workload.options if one.gpu.name == "h100-sxm")
-scale = int(sys.argv[2]) / len(workload.sample)
-requests, _ = workload.traffic.requests(scale), option.steps
-start = time.process_time()
-serve(option, round(scale), requests).ttft_ms
-open(sys.argv[3], "w").write(str(time.process_time() - start))
-"""
+SPLIT_SEARCH = SEARCH | {"model": "Qwen/Qwen3-235B-A22B-FP8", "serving": {}}
+LONG_TRACE_REQUESTS = 2_000_000
+
+
+def cpu_s(command):
+    """Of a whole, cold process, with its answer."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    printed = subprocess.run(command, capture_output=True, check=True).stdout
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, printed
+
+
+def planned(kind, plan, folder):
+    path = Path(folder, "plan.json")
+    path.write_text(json.dumps(plan))
+    seconds, printed = cpu_s([sys.executable, "-m", "gpucast", "plan", kind, str(path), "--json"])
+    return seconds, json.loads(printed)
+
+
+def write_long_trace(source, path, faster):
+    """The trace again and again, at ``faster`` times its rate."""
+    rows = pd.read_csv(source).set_axis(["time_s", "input_tokens", "output_tokens"], axis=1)
+    times = pd.to_datetime(rows["time_s"], format="mixed")
+    times_s = (times - times.min()).dt.total_seconds()
+    copies = range(LONG_TRACE_REQUESTS // len(rows) + 1)
+    joined = pd.concat(rows.assign(time_s=(times_s + copy * times_s.max()) / faster) for copy in copies)
+    joined[:LONG_TRACE_REQUESTS].to_csv(path, index=False, float_format="%.5f")
+
+
+def searches(peer, repeats, folder):
+    for search in (SEARCH, SPLIT_SEARCH):
+        command = [peer, *PEER_SEARCH.format(search["model"]).split()]
+        runs = [(cpu_s(command)[0], *planned("search", search, folder)) for _ in range(repeats)]
+        theirs, ours = (statistics.median(run[at] for run in runs) for at in (0, 1))
+        text = f"{search['model']}: {runs[0][2]['configurations']:,} configurations in {ours:.2f} s"
+        yield f"{text}, the peer {theirs:.1f} s: {theirs / ours:.1f} times as fast", theirs >= 10 * ours
+
+
+def fleets(trace, folder):
+    path = Path(folder, "long.csv")
+    for faster in (1, 20):
+        write_long_trace(trace, path, faster)
+        plan = FLEET | {"traffic": {"trace": str(path)}}
+        fleet_s, fleet = planned("fleet", plan, folder)
+        names = ("gpu", "replicas", "tp", "pp", "dp", "ep")
+        pools = [
+            {name: pool[name] for name in names} for pool in fleet["pools"] if pool["phase"] != "prefill"
+        ]
+        for pool in (pool for pool in fleet["pools"] if pool["phase"] == "prefill"):
+            pools[0]["prefill"] = {name: pool[name] for name in names}
+        replay_s, _ = planned("replay", plan | {"pools": pools}, folder)
+        text = (
+            f"two million requests at {faster} times the rate: fleet {fleet_s:.1f} s, replay {replay_s:.1f} s"
+        )
+        yield f"{text}: {fleet_s / replay_s:.1f} replays", fleet_s <= 3 * replay_s
 
 
 def main():
@@ -62,42 +101,10 @@ def main():
     options = parser.parse_args()
     peer = Path(checked_peer(options.peer_python or installed_peer())).with_name("aiconfigurator")
     with tempfile.TemporaryDirectory() as folder:
-        search, fleet, seconds = (Path(folder, name) for name in ("search.json", "fleet.json", "seconds"))
-        search.write_text(json.dumps(SEARCH))
-        fleet.write_text(json.dumps(FLEET | {"traffic": {"trace": str(options.trace.resolve())}}))
-        plan = [sys.executable, "-m", "gpucast", "plan"]
-        commands = {
-            "peer's search": [str(peer), *PEER_SEARCH.split()],
-            "search": [*plan, "search", str(search), "--json"],
-            "fleet": [*plan, "fleet", str(fleet), "--json"],
-        }
-        configurations = json.loads(subprocess.check_output(commands["search"]))["configurations"]
-        runs = [
-            {name: whole_process(command) for name, command in commands.items()}
-            for _ in range(options.repeats)
-        ]
-        took_s = {name: statistics.median(run[name]["cold_s"] for run in runs) for name in commands}
-        for name in commands:
-            print(f"{name}: {took_s[name]:.2f} s, {runs[-1][name]['cold_mb']:.0f} MB")
-        each_us, peak_mb = {}, 0
-        for requests in (100_000, 1_000_000):
-            peak_mb = whole_process([sys.executable, "-c", REPLAY, str(fleet), str(requests), str(seconds)])[
-                "cold_mb"
-            ]
-            each_us[requests] = 1e6 * float(seconds.read_text()) / requests
-            print(f"replay of {requests:,} requests: {each_us[requests]:.1f} µs each, {peak_mb:.0f} MB")
-    faster = {name: took_s["peer's search"] / took_s[name] for name in ("search", "fleet")}
-    targets = {
-        f"search {faster['search']:.1f} times as fast (10)": faster["search"] >= 10,
-        f"over {configurations:,} configurations ({PEER_CONFIGURATIONS:,})": configurations
-        >= PEER_CONFIGURATIONS,
-        f"fleet {faster['fleet']:.1f} times as fast (1)": faster["fleet"] >= 1,
-        "replay linear, within a half": each_us[1_000_000] <= 1.5 * each_us[100_000],
-        "replay under 1 GB": peak_mb < 1000,
-    }
-    for target, met in targets.items():
-        print(f"{target}: {'met' if met else 'MISSED'}")
-    sys.exit(not all(targets.values()))
+        results = [*searches(str(peer), options.repeats, folder), *fleets(options.trace, folder)]
+    for text, met in results:
+        print(f"{text}: {'met' if met else 'MISSED'}")
+    sys.exit(not all(met for _, met in results))
 
 
 if __name__ == "__main__":

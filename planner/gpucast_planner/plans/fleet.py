@@ -1,6 +1,6 @@
 """``plan fleet`` and ``plan replay``: a fleet that is found or given, and what replaying it shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def plan_fleet(plan: Plan, *, advises: bool = True) -> answers.FleetPlan:
     }
     planner = FleetPlanner(plan, list(services))
     accounts, (fleet, single) = planner.accounts, planner.best()
-    attainment, replays = replayed(plan, fleet.peak)
+    attainment, replays = replayed(plan, fleet.peak, planner.misses)
     mean_w = replays["replay"]["power_w"]["mean"]
     plan.assumptions.append(
         f"The objective is {plan.given.objective}. Pools are sized by replay with steps slowed by their "
@@ -76,11 +76,16 @@ def _rent(accounts: Accounts, fleet: Fleet) -> answers.Rent:
     return rent(max(fleet.gpus()), accounts.usd_per_hour(fleet))
 
 
-def replayed(plan: Plan, pools: Sequence[Pool]) -> tuple[answers.Attainment, answers.Replays]:
+def _slowed_misses(pool: Pool) -> float:
+    return replay(pool, headroom=True).misses
+
+
+def replayed(
+    plan: Plan, pools: Sequence[Pool], slowed_misses: Callable[[Pool], float] = _slowed_misses
+) -> tuple[answers.Attainment, answers.Replays]:
     """Replay the pools. The attainment opens an answer, and the rest of the results follow its own fields."""
     plan.assumptions += [*REPLAY_ASSUMPTIONS, *plan.site.assumptions()]
     replays = [replay(pool, headroom=False) for pool in pools]
-    slowed = [replay(pool, headroom=True) for pool in pools]
     if any(pool.prefill for pool in pools):
         plan.assumptions.append(SPLIT_ASSUMPTION)
     if any(pool.option.shared_by > 1 for pool in pools):
@@ -94,7 +99,9 @@ def replayed(plan: Plan, pools: Sequence[Pool]) -> tuple[answers.Attainment, ans
             )
     if any(one.replicas < one.pool.replicas for one in replays):
         plan.assumptions.append("A large pool was replayed in part, with its share of the traffic.")
-    with_headroom = latencies(slowed)["slo_attainment"]
+    rates_rps = {pool.workload: pool.workload.traffic.rate_rps for pool in pools}
+    missed_rps = sum(slowed_misses(pool) * rates_rps[pool.workload] for pool in pools)
+    with_headroom = max(1 - missed_rps / sum(rates_rps.values()), 0)
     answer: answers.Replays = {
         "replay": {
             **latencies(replays),

@@ -41,6 +41,7 @@ from gpucast_planner.spec.slo import Slo, rounded_up
 _PREFILL_FINALISTS = 2
 # Where the simulator disagrees with a row, the batches down to this share of it go too, and more each time.
 _SUSPECT_SHARE = 0.9
+_SHARED_ERROR = 1.1
 _JUDGED = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "usd_per_million_tokens", "joules_per_token")
 
 Mask = NDArray[np.bool_]
@@ -206,7 +207,17 @@ class _Table:
             for name in _JUDGED:
                 if estimate := cast(Mapping[str, float] | None, answers[best].get(name)):
                     getattr(self.rows, name)[best] = estimate["value"]
-            if self.cost[best] > cost_before * (1 + 1e-6) or not self._meeting()[1][best]:
+            # What the simulator adds to the cost of one split, it adds to the others.
+            shared = (
+                float(np.clip(self.cost[best] / cost_before, 1, _SHARED_ERROR))
+                if self.kind(best).prefill
+                else 1
+            )
+            alike = np.setdiff1d(np.flatnonzero(self.rows.prefill_replicas), list(answers))
+            self.rows.usd_per_million_tokens[alike] *= shared
+            self.rows.joules_per_token[alike] *= shared
+            self.rows.output_tokens_per_s[alike] /= shared
+            if self.cost[best] > cost_before * shared * (1 + 1e-6) or not self._meeting()[1][best]:
                 upsets[group] += 1
                 suspect = self.rows.batch > self.rows.batch[best] * _SUSPECT_SHARE ** upsets[group] ** 2
                 self._is_kept &= ~(suspect & (self._group == group))

@@ -203,6 +203,9 @@ class Sizer:
     def screened(self, pool: Pool) -> ReplayedLoad:
         return self._outcome(pool, pool.workload.screening)
 
+    def on_its_traffic(self, pool: Pool) -> ReplayedLoad:
+        return self._outcome(pool, pool.workload.traffic)
+
     def misses(self, pool: Pool, *, proven: bool) -> float:
         worst = 0.0
         for traffic in pool.workload.proving if proven else [pool.workload.screening]:
@@ -210,13 +213,15 @@ class Sizer:
                 break
         return worst
 
-    def sized(self, pool: Pool, misses: float, least: int, most: int, *, proven: bool) -> Pool | None:
+    def sized(
+        self, pool: Pool, misses: float, least: int, most: int, *, proven: bool, within: float = 0.01
+    ) -> Pool | None:
         """With the fewest replicas from ``least`` to ``most`` that let no more than ``misses`` miss."""
         for stage in sorted({False, proven}):
-            count = fewest(partial(self._holds, pool, misses, stage), pool.replicas, least, most)
+            count = fewest(partial(self._holds, pool, misses, stage), pool.replicas, least, most, within)
             if count is None:
                 return None
-            pool = replace(pool, replicas=count)
+            pool, least = replace(pool, replicas=count), count
         return pool
 
     def _holds(self, pool: Pool, misses: float, proven: bool, replicas: int) -> bool:
@@ -229,13 +234,15 @@ class Sizer:
         return ReplayedLoad(replayed.misses, tuple(float(part.over(span_s)[1][0]) for part in replayed.parts))
 
 
-def fewest(holds: Callable[[int], bool], guess: int, least: int, most: int) -> int | None:
-    """The fewest replicas from ``least`` to ``most`` that hold, to within 1%, searching out from a guess."""
+def fewest(
+    holds: Callable[[int], bool], guess: int, least: int, most: int, within: float = 0.01
+) -> int | None:
+    """The fewest replicas from ``least`` to ``most`` that hold, to ``within`` that share, from a guess."""
     if least > most:
         return None
     failing, holding = least - 1, None
     count, stride = min(max(guess, least), most), max(guess // 8, 1)
-    while holding is None or holding - failing > max(holding // 100, 1):
+    while holding is None or holding - failing > max(holding * within, 1):
         if holds(count):
             holding = count
         elif count == most:

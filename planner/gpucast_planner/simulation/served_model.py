@@ -49,6 +49,10 @@ class Workload:
         return Buckets.of(self.sample)
 
     @cached_property
+    def sample_buckets(self) -> NDArray[np.intp]:
+        return self.buckets.index(self.sample)
+
+    @cached_property
     def input_classes(self) -> NDArray[np.intp]:
         """For each bucket, its rank by input length, which is all that a router knows of a request."""
         longest = [self.buckets.longest_tokens(bucket)[0] for bucket in range(len(self.buckets.shares))]

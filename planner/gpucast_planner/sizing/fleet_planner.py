@@ -68,6 +68,10 @@ class FleetPlanner:
 
         return self._one_by_one(pools)
 
+    def misses(self, pool: Pool) -> float:
+        """With headroom, as sizing found."""
+        return self.searches[pool.workload].sizes.sizer.on_its_traffic(pool).misses
+
     def cost(self, fleet: Fleet) -> float:
         """By the plan's objective, with the watts that replay found."""
         gpus_w = {
@@ -118,7 +122,9 @@ class FleetPlanner:
         options = [mixer.options(gpus, ceiling) for mixer in mixers]
         for factor in self._plan.counting("Mixing GPU types", _LOADS):
             demands = [
-                one for mixer, own in zip(mixers, options, strict=True) if (one := mixer.demand(own, factor))
+                one
+                for mixer, own in zip(mixers, options, strict=True)
+                if (one := mixer.demand(own, factor, ceiling))
             ]
             mix = solve_mix(demands, self.accounts.supply(limited)) if len(demands) == len(mixers) else None
             if mix is None or mix.cost >= ceiling:

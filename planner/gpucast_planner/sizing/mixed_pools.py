@@ -18,6 +18,10 @@ _PLANNED_MISSES = 0.6
 LEAST_CORRECTION = 0.85
 # A pool that adds less than this share of a fleet's capacity is a sliver.
 _LEAST_CAPACITY_SHARE = 0.1
+# A type of GPU that the formulas make this many times as dear as another is not replayed alone.
+_HOPELESS = 2
+# A mix is sized by replay afterwards, so the correction to its formulas need not be nearer than this.
+_ROUGHLY = 0.1
 
 
 class Mixer:
@@ -25,7 +29,7 @@ class Mixer:
 
     def __init__(self, sizes: PoolSizes) -> None:
         self.sizes, self._workload = sizes, sizes.workload
-        self.reference = cache(self._reference)
+        self._promising = cache(self._most_promising)
 
     def options(self, gpus: Collection[str], ceiling: float) -> list[Option]:
         listed = (option for option in self._workload.options if option.gpu.name in gpus)
@@ -42,14 +46,24 @@ class Mixer:
         ]
         return float(np.min(costs, axis=0).sum()) * max(self.sizes.levels)
 
-    def correction(self, gpu: str) -> float:
+    def plain_cost(self, gpus: Collection[str]) -> float:
+        """Of the cheapest of these types' most promising plain pools."""
+        cost = math.inf
+        for guess in sorted(
+            filter(None, map(self._promising, gpus)), key=lambda pool: self.sizes.cost([pool])
+        ):
+            if pool := self._reference(guess.option.gpu.name, cost):
+                cost = min(cost, self.sizes.cost([pool]))
+        return cost
+
+    def correction(self, gpu: str, rival_cost: float = math.inf) -> float:
         """How many times the formulas' load this type of GPU turned out to need."""
-        if (pool := self.reference(gpu)) is None or not (load := self.sizes.load(pool)):
+        if (pool := self._reference(gpu, rival_cost)) is None or not (load := self.sizes.load(pool)):
             return 1
         # Replay only shows the load to within one replica. Move no further than that needs.
         return max(min(max(load, pool.replicas - 0.8), pool.replicas - 0.1) / load, LEAST_CORRECTION)
 
-    def demand(self, options: Sequence[Option], factor: float) -> MixDemand | None:
+    def demand(self, options: Sequence[Option], factor: float, rival_cost: float) -> MixDemand | None:
         """For the solver, with loads times ``factor``. None if too many requests miss on all the options."""
         sizes, allowed = self.sizes, self._workload.slo.allowed_misses
         misses = [self._by_input(sizes.misses(option)) for option in options]
@@ -59,7 +73,7 @@ class Mixer:
             Choice(
                 gpu=option.gpu.name,
                 gpus=option.gpus,
-                loads=factor * self.correction(option.gpu.name) * self._loads(option),
+                loads=factor * self.correction(option.gpu.name, rival_cost) * self._loads(option),
                 misses=own,
                 peak_w=option.provisioned_w(sizes.plan.site),
                 extra_cost=sizes.accounts.footprint(option),
@@ -110,11 +124,16 @@ class Mixer:
             spare -= sizes.sizer.misses(sized, proven=proven) - unavoidable[at]
         return found
 
-    def _reference(self, gpu: str) -> Pool | None:
-        """The type's most promising plain pool, as screening sizes it."""
+    def _most_promising(self, gpu: str) -> Pool | None:
         able = filter(self.sizes.can_hold_alone, self.sizes.by_promise(self.options([gpu], math.inf)))
-        pools = (option := next(able, None)) and self.sizes.plain(option, math.inf, False)
-        return pools[0] if pools else None
+        return next(map(self.sizes.whole, able), None)
+
+    def _reference(self, gpu: str, rival_cost: float) -> Pool | None:
+        """The type's most promising plain pool, as screening sizes it."""
+        guess = self._promising(gpu)
+        if guess is None or self.sizes.cost([guess]) > _HOPELESS * rival_cost:
+            return None
+        return next(iter(self.sizes.plain(guess.option, math.inf, False, _ROUGHLY) or ()), None)
 
     def _loads(self, option: Option) -> Floats:
         return self._by_input(bucket_loads(self._workload, self.sizes.capacity(option, "both").rate_rps))

@@ -62,7 +62,7 @@ class PoolSizes:
     def can_hold_alone(self, option: Option) -> bool:
         return bool(self.misses(option).sum() <= self.workload.slo.allowed_misses)
 
-    def plain(self, option: Option, ceiling: float, proven: bool) -> list[Pool] | None:
+    def plain(self, option: Option, ceiling: float, proven: bool, within: float = 0.01) -> list[Pool] | None:
         """A Candidate: one pool of this option."""
         if self.replica_cost(option) >= ceiling or not self.can_hold_alone(option):
             return None
@@ -71,7 +71,7 @@ class PoolSizes:
         # Most candidates fail even with all that the ceiling allows, which one replay shows.
         if math.isfinite(ceiling) and most < 2 * pool.replicas:
             pool = replace(pool, replicas=most)
-        sized = self.sizer.sized(pool, allowed, self.least(pool), most, proven=proven)
+        sized = self.sizer.sized(pool, allowed, self.least(pool), most, proven=proven, within=within)
         return [sized] if sized else None
 
     def by_promise(self, options: Iterable[Option], phase: Phase = "both") -> list[Option]:
@@ -118,7 +118,7 @@ class PoolSizes:
         """By bucket, the share of all traffic that would miss the SLO on this option even alone."""
         sample, buckets = self.workload.sample, self.workload.buckets
         late = ~self.workload.slo.met_by(*self.alone_ms(option))
-        return np.bincount(buckets.index(sample), late, len(buckets.shares)) / len(sample)
+        return np.bincount(self.workload.sample_buckets, late, len(buckets.shares)) / len(sample)
 
     def _replica_cost(self, option: Option) -> float:
         pool = replace(whole_pool(self.workload, option, _MANY), level=max(self.levels))

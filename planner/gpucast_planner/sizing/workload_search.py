@@ -43,42 +43,40 @@ class WorkloadSearch:
                 self.sizes, self.workload.splitting, self.mixer.options(gpus, ceiling), ceiling
             ),
         ]
-        worthwhile = [partial(self._worthwhile, plain, beside, one) for one in candidates]
-        return self._cheapest(worthwhile, ceiling, beside) or plain
+        worthwhile = [partial(self._worthwhile, beside, one) for one in candidates] if plain else candidates
+        return self.sizes.cheapest(self._within(worthwhile, beside), ceiling) or plain
 
     def plain(self, gpus: Collection[str], ceiling: float, beside: Beside = None) -> list[Pool] | None:
-        options = self.sizes.by_promise(self.mixer.options(gpus, ceiling))
-        return self._cheapest([partial(self.sizes.plain, option) for option in options], ceiling, beside)
+        return self.sizes.cheapest(self._within(self._plain(gpus, ceiling), beside), ceiling)
 
     def split(self, gpus: Collection[str], beside: Beside = None) -> list[Pool] | None:
         options = self.mixer.options(gpus, math.inf)
         candidates = split_candidates(self.sizes, self.workload.splitting, options, math.inf)
-        return self._cheapest(candidates, math.inf, beside)
+        return self.sizes.cheapest(self._within(candidates, beside), math.inf)
 
-    def _cheapest(self, candidates: Sequence[Candidate], ceiling: float, beside: Beside) -> list[Pool] | None:
+    def _plain(self, gpus: Collection[str], ceiling: float) -> list[Candidate]:
+        options = self.sizes.by_promise(self.mixer.options(gpus, ceiling))
+        return [partial(self.sizes.plain, option) for option in options]
+
+    def _within(self, candidates: Sequence[Candidate], beside: Beside) -> list[Candidate]:
         def within_limits(candidate: Candidate, ceiling: float, proven: bool) -> list[Pool] | None:
             pools = candidate(ceiling, proven)
             if not pools or beside is None:
                 return pools
-            return (
-                None
-                if self.sizes.accounts.breach(Fleet.scheduled([*beside, *pools], self.sizes.levels))
-                else pools
-            )
+            fleet = Fleet.scheduled([*beside, *pools], self.sizes.levels)
+            return None if self.sizes.accounts.breach(fleet) else pools
 
-        return self.sizes.cheapest([partial(within_limits, one) for one in candidates], ceiling)
+        return [partial(within_limits, one) for one in candidates]
 
     def _worthwhile(
-        self, plain: list[Pool] | None, beside: Beside, candidate: Candidate, ceiling: float, proven: bool
+        self, beside: Beside, candidate: Candidate, ceiling: float, proven: bool
     ) -> list[Pool] | None:
         """The candidate's pools, unless a plain pool of their own GPUs comes within their doubt."""
-        if not (pools := candidate(ceiling, proven)) or plain is None:
-            return pools
+        if not (pools := candidate(ceiling, proven)):
+            return None
         gpus = {part.option.gpu.name for part in parts_of(pools)}
         near = self.sizes.cost(pools) / (1 - doubt_of(pools))
-        if self.sizes.cost(plain) >= near:
-            return pools
-        return None if plain[0].option.gpu.name in gpus or self.plain(gpus, near, beside) else pools
+        return None if self.sizes.screened(self._within(self._plain(gpus, near), beside), near) else pools
 
     def _mixes(self, gpus: Collection[str], plain: list[Pool] | None, ceiling: float) -> Iterator[Candidate]:
         """Those of one or two types of GPU, the cheapest first."""
@@ -101,10 +99,10 @@ class WorkloadSearch:
     def _solved(self, gpus: Collection[str]) -> Iterator[list[Pool]]:
         """The solver's mixes of these types that are expected to beat their plain pools."""
         mixer, sizes = self.mixer, self.sizes
-        own = min((sizes.cost([pool]) for pool in map(mixer.reference, gpus) if pool), default=math.inf)
+        own = mixer.plain_cost(gpus)
         options = mixer.options(gpus, own)
         for factor in _LOADS:
-            demand = mixer.demand(options, factor)
+            demand = mixer.demand(options, factor, own)
             if not demand or not (mix := solve_mix([demand], sizes.accounts.supply(limited=False))):
                 return
             pools, self.gap = mixer.pools(options, demand, mix), max(self.gap, mix.gap)
