@@ -203,25 +203,30 @@ class _Table:
                 return best, answers[best]
             self._plan.tell_progress()
             answers[best] = cast(LlmInferenceAnswer, self._plan.predictor.predict(self.query(best)))
-            cost_before, group = self.cost[best], self._group[best]
-            for name in _JUDGED:
-                if estimate := cast(Mapping[str, float] | None, answers[best].get(name)):
-                    getattr(self.rows, name)[best] = estimate["value"]
-            # What the simulator adds to the cost of one split, it adds to the others.
-            shared = (
-                float(np.clip(self.cost[best] / cost_before, 1, _SHARED_ERROR))
-                if self.kind(best).prefill
-                else 1
-            )
-            alike = np.setdiff1d(np.flatnonzero(self.rows.prefill_replicas), list(answers))
-            self.rows.usd_per_million_tokens[alike] *= shared
-            self.rows.joules_per_token[alike] *= shared
-            self.rows.output_tokens_per_s[alike] /= shared
-            if self.cost[best] > cost_before * shared * (1 + 1e-6) or not self._meeting()[1][best]:
+            error, group = self._corrected(best, answers), self._group[best]
+            is_late = self.rows.ttft_ms[best] * self._headroom[best] > self._slo.limits_ms[0]
+            if is_late or error > (_SHARED_ERROR if self.kind(best).prefill else 1 + 1e-6):
                 upsets[group] += 1
                 suspect = self.rows.batch > self.rows.batch[best] * _SUSPECT_SHARE ** upsets[group] ** 2
                 self._is_kept &= ~(suspect & (self._group == group))
                 self._is_kept[list(answers)] = True
+
+    def _corrected(self, at: int, answers: Mapping[int, LlmInferenceAnswer]) -> float:
+        """Give a row its answer's figures, and return the factor by which its cost or TPOT rose."""
+        rows, before = self.rows, (self.cost[at], self.rows.tpot_ms[at])
+        for name in _JUDGED:
+            if estimate := cast(Mapping[str, float] | None, answers[at].get(name)):
+                getattr(rows, name)[at] = estimate["value"]
+        errors = self.cost[at] / before[0], rows.tpot_ms[at] / (before[1] or 1)
+        if rows.prefill_replicas[at]:
+            # The closed form errs alike for all splits, and the simulator is slow to ask about each.
+            dearer, slower = np.clip(errors, 1, _SHARED_ERROR)
+            alike = np.setdiff1d(np.flatnonzero(rows.prefill_replicas), list(answers))
+            rows.usd_per_million_tokens[alike] *= dearer
+            rows.joules_per_token[alike] *= dearer
+            rows.output_tokens_per_s[alike] /= dearer
+            rows.tpot_ms[alike] *= slower
+        return float(max(errors))
 
     def front(self) -> list[ServingFrontPoint]:
         in_time, meets = self._meeting()
