@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from gpucast.cli.output import errors_as_json, progress_if_long
-from gpucast.cli.query_commands import field_option, field_value, parameter
+from gpucast.cli.query_commands import field_option, parameter
 from gpucast_data.fields import checked, fields_of
+from gpucast_data.io.cells import field_value
 from gpucast_data.readers.cluster.options import ClusterSources, ReadingOptions
 
 _SOURCES = {

@@ -13,9 +13,10 @@ import typer
 from gpucast.cli.options import JsonOption, ModelOption, PricesOption, local_predictor
 from gpucast.cli.output import print_json, print_rows, print_table, print_warning
 from gpucast.cli.predict_mlir import MLIR_SUBJECT
-from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, field_option, field_value, parameter
+from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, field_option, parameter
 from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cells
 from gpucast_data.gpus.sheet import gpu_value
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.flattening import Row
 from gpucast_data.io.formatting import cell_text, first_few
 from gpucast_data.io.outputs import write_output

@@ -10,9 +10,10 @@ from gpucast.cli.answer_tables import print_answer
 from gpucast.cli.op_table import print_ops
 from gpucast.cli.options import GpuOption, JsonOption, ModelOption
 from gpucast.cli.output import print_warning
-from gpucast.cli.query_commands import field_option, field_value, parameter, respond
+from gpucast.cli.query_commands import field_option, parameter, respond
 from gpucast_data.fields import fields_of
 from gpucast_data.gpus.sheet import gpu_value
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.formatting import BYTES, TIME_MS, quantity
 from gpucast_data.io.outputs import write_output
 from gpucast_data.schema.errors import InputError

@@ -12,10 +12,9 @@ from gpucast.cli.options import GpuOption, JsonOption, ModelOption, PricesOption
 from gpucast.cli.output import errors_as_json, print_json
 from gpucast_data.fields import Field
 from gpucast_data.gpus.sheet import gpu_value
-from gpucast_data.io.cells import AmbiguousNumberError, typed_number
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.formatting import cell_text
 from gpucast_data.schema.answers import ENDS, Answer
-from gpucast_data.schema.errors import InputError
 from gpucast_models.workloads.registry import OPS
 
 if TYPE_CHECKING:
@@ -136,15 +135,6 @@ def field_option(field: Field, *, repeatable: bool = False) -> object:
     metavar = {"integer": "N", "number": "X"}.get(field.type, "TEXT")
     option = typer.Option(*(f"--{name}" for name in spellings), help=help_text, metavar=metavar)
     return Annotated[list[str] | None, option] if repeatable else Annotated[str | None, option]
-
-
-def field_value(field: Field, text: str | bool | None) -> object:
-    if field.type in ("string", "object") or not isinstance(text, str):
-        return text
-    try:
-        return typed_number(text, is_integer=field.type == "integer")
-    except AmbiguousNumberError as error:
-        raise InputError(field.name, f"{field.name}: {error}") from error
 
 
 def _show_every_field(answer: Answer) -> None:

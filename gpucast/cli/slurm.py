@@ -11,10 +11,11 @@ import typer
 from gpucast.cli.options import GpuOption, JsonOption, ModelOption, local_predictor
 from gpucast.cli.output import errors_as_json, print_json, print_warning
 from gpucast.cli.predict_job import JOB_TIME_MS
-from gpucast.cli.query_commands import field_option, field_value, parameter
+from gpucast.cli.query_commands import field_option, parameter
 from gpucast.cli.workload_files import WorkloadArgument, workload_value
 from gpucast_data.fields import checked, fields_of
 from gpucast_data.gpus.sheet import gpu_value
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.formatting import counted, duration, percent, printable, quantity
 from gpucast_data.readers.cluster.options import ClusterSources, ReadingOptions
 from gpucast_data.schema.answers import ENDS

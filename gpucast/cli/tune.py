@@ -9,6 +9,7 @@ import typer
 from gpucast.cli.options import JsonOption, ModelOption
 from gpucast.cli.output import errors_as_json, print_json, print_table, print_warning
 from gpucast_data.gpus.sheet import gpu_value
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.formatting import BYTES, TIME_MS, Units, quantity
 from gpucast_data.schema.answers import ENDS, Estimate
 from gpucast_data.schema.errors import InputError
@@ -68,7 +69,6 @@ def gemm(
       gpucast tune gemm --gpu h100 --m 512 --n 4096 --k 4096
       gpucast tune gemm --m 512 --n 4096 --k 4096 --objective energy --measure
     """
-    from gpucast.cli.query_commands import field_value
     from gpucast_data.queries.parsing import KERNEL_OPS
     from gpucast_models.loading import find_bundle
     from gpucast_models.tiles.ranking import rank_tiles

@@ -3,6 +3,10 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
+
+from gpucast_data.fields import Field
+from gpucast_data.schema.errors import InputError
 
 Cell = str | int | float | bool | None
 DATE_ORDERS = ("ymd", "dmy", "mdy")
@@ -13,6 +17,13 @@ _WORDS: dict[str, Cell] = {
     **dict.fromkeys(("false", "no"), False),
     **{word: float(word) for word in ("nan", "inf", "-inf")},
 }
+# A small m could be minutes or a thousandth.
+_MULTIPLES = {"M": 10**6, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30} | {
+    letter: 10**power for letters, power in (("kK", 3), ("bB", 9), ("tT", 12)) for letter in letters
+}
+_MULTIPLE = re.compile(rf"([\d.,]{{1,12}}) ?({'|'.join(_MULTIPLES)})")
+# Nobody types a decimal with two idle zeros, and cents have two digits.
+_THOUSANDS = re.compile(r"\d+,\d00|\$\d+,\d{3}")
 _LONGEST_NUMBER = 64
 _GROUP_SPACES = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _OTHER_MARK = {".": ",", ",": "."}
@@ -105,8 +116,30 @@ class ColumnStyle:
 
 
 def typed_number(text: str, *, is_integer: bool) -> Cell:
-    """The number that someone typed on its own, with no file round it; or the text, if it spells none."""
+    """The number that someone typed on its own, such as ``2,000`` or ``8k``; or else the text."""
     style = ColumnStyle(
         separator="", column_marks=frozenset(), file_marks=frozenset(), holds_integers=is_integer
     )
-    return style.value(text.strip()) if number_readings(text.strip()) else text
+    text = text.strip()
+    if match := _MULTIPLE.fullmatch(text):
+        amount = style.value(match[1]) if number_readings(match[1]) else None
+        if isinstance(amount, int | float):
+            product = Decimal(str(amount)) * _MULTIPLES[match[2]]
+            return int(product) if product % 1 == 0 else float(product)
+    return style.value(text) if number_readings(text) else text
+
+
+def field_value(field: Field, value: object) -> object:
+    """What was typed for a field, with ``2,000``, ``8k``, ``$2.49`` and ``95%`` as numbers."""
+    if not isinstance(value, str) or field.type not in ("integer", "number"):
+        return value
+    text = value.strip()
+    if field.name.endswith("bytes") and text.endswith(("b", "B")):  # That is no billion.
+        return value
+    is_percent = text.endswith("%") and field.maximum <= 100
+    is_whole = field.type == "integer" or field.name.endswith("tokens") or bool(_THOUSANDS.fullmatch(text))
+    try:
+        number = typed_number(text.removeprefix("$").removesuffix("%" * is_percent), is_integer=is_whole)
+    except AmbiguousNumberError as error:
+        raise InputError(field.name, f"{field.name}: {error}") from error
+    return value if not isinstance(number, int | float) else number / 100 if is_percent else number

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gpucast_data.fields import Field, declare, fields_of, read_fields, size
+from gpucast_data.fields import declare, fields_of, read_fields, size
 from gpucast_data.gpus import resolve_gpu
-from gpucast_data.io.cells import AmbiguousNumberError, typed_number
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.json_text import parse_json
 from gpucast_data.io.money import price_field
 from gpucast_data.schema.errors import InputError, shown
@@ -102,14 +102,5 @@ def prefill_pairs(text: str) -> object:
         name = match[1].lower().replace("-", "_")
         if name in given:
             raise InputError(name, f"{name} is given twice. Keep one.")
-        given[name] = _typed(PREFILL_FIELDS.get(name), match[2])
+        given[name] = field_value(PREFILL_FIELDS[name], match[2]) if name in PREFILL_FIELDS else match[2]
     return given
-
-
-def _typed(field: Field | None, text: str) -> object:
-    if field is None or field.type == "object":
-        return text
-    try:
-        return typed_number(text, is_integer=field.type == "integer")
-    except AmbiguousNumberError as error:
-        raise InputError(field.name, f"{field.name}: {error}") from error

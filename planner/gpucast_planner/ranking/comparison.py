@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from gpucast_data.fields import declare, fields_of, read_fields
 from gpucast_data.gpus import Gpu, resolve_gpu, whole_gpus
+from gpucast_data.io.cells import field_value
 from gpucast_data.readers.prices import PRICES_SCHEMA, Prices, requested_prices
 from gpucast_data.schema.answers import Answer, scaled
 from gpucast_data.schema.errors import InputError
@@ -28,9 +29,18 @@ MAX_COMPARED_GPUS = 128
 _TOKEN_COST = Measure("usd_per_million_tokens")
 
 
+def _typed_workload(value: object) -> Query:
+    """The page sends numbers as they were typed."""
+    workload = read_workload(value)
+    fields = OPS.fields(OPS.op_of(workload))
+    return {name: field_value(fields[name], it) if name in fields else it for name, it in workload.items()}
+
+
 def _spellings(value: object) -> dict[Gpu, str]:
     """Each GPU's name as it was written, so that its answer says what was assumed of it."""
-    names = map(str, listed(value, "candidates", MAX_COMPARED_GPUS))
+    names = list(map(str, listed(value, "candidates", MAX_COMPARED_GPUS)))
+    if [name.strip().lower() for name in names] == ["all"]:
+        return {}
     with laid_to("candidates"):
         return {resolve_gpu(name)[0]: name for name in names}
 
@@ -38,7 +48,7 @@ def _spellings(value: object) -> dict[Gpu, str]:
 @dataclass(frozen=True, kw_only=True)
 class ComparisonRequest:
     workload: Mapping[str, object] = declare(
-        "object", "A query without its gpu.", parse=read_workload, schema={"type": "object"}
+        "object", "A query without its gpu.", parse=_typed_workload, schema={"type": "object"}
     )
     candidates: Mapping[Gpu, str] | None = declare(
         "object",

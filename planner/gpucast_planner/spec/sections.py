@@ -1,7 +1,6 @@
 """Checking the parts of a plan. Each error names its place, such as ``slo.ttft_ms``."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,7 +8,7 @@ from itertools import product
 from typing import Any, TypeVar, cast
 
 from gpucast_data.fields import Field, checked, declare, fields_of, refuse_unknown
-from gpucast_data.io.cells import AmbiguousNumberError, typed_number
+from gpucast_data.io.cells import field_value
 from gpucast_data.io.tables import snake_case
 from gpucast_data.schema.errors import InputError, shown
 
@@ -58,7 +57,7 @@ def section(value: object, place: str, fields: Mapping[str, Field]) -> dict[str,
         field = placed[snake_case(key)]
         if field.name in values:
             raise InputError(field.name, f"{field.name} is given twice.")
-        values[field.name] = typed(item, field)
+        values[field.name] = field_value(field, item)
     with within(place):  # A field's own parser may not know its place.
         found = checked({field.name: field for field in placed.values()}, values, "this plan")
     return dict(zip(fields, found.values(), strict=True))
@@ -93,25 +92,9 @@ def declared(kind: type[_Declared], value: object, place: str) -> _Declared:
         return kind(**values)
 
 
-def typed(value: object, field: Field) -> object:
-    """``$2.49``, ``95%`` and ``1,000`` as the numbers that they spell."""
-    if not isinstance(value, str) or field.type not in ("integer", "number"):
-        return value
-    if re.fullmatch(r"\$[1-9]\d{0,2},\d{3}", value):  # Cents have two digits.
-        value = value.replace(",", "")
-    is_percent = value.endswith("%") and field.maximum <= 100
-    try:
-        number = typed_number(
-            value.removeprefix("$").removesuffix("%" * is_percent), is_integer=field.type == "integer"
-        )
-    except AmbiguousNumberError as error:
-        raise InputError(field.name, f"{field.name}: {error}") from error
-    return value if not isinstance(number, int | float) else number / 100 if is_percent else number
-
-
 def number(value: object, name: str, field: Field) -> Any:
     field = replace(field, name=name)
-    return field.check(typed(value, field))
+    return field.check(field_value(field, value))
 
 
 def mapping(value: object, name: str, most: int, least: int = 1) -> dict[str, object]:
