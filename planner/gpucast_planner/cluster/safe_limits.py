@@ -12,7 +12,7 @@ import numpy as np
 from gpucast_models.stats.arrays import Floats, Ints, Mask
 from gpucast_planner.cluster.like_jobs import LIKE_JOBS, Precedents
 
-MOST_CUT_SHARES = {3000: 0.02, 300: 0.05}
+MOST_CUT_SHARES = {3000: 0.018, 300: 0.05}
 """Of this many of the latest jobs. The short span stops a run of cuts, and is looser as cuts cluster."""
 MOST_CUT_WORK = 0.1
 """The cut jobs' share of the GPU-time, as a few long jobs may be most of a cluster's work."""
