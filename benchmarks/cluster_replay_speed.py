@@ -21,12 +21,9 @@ def copies(jobs: pd.DataFrame, apart_s: float) -> pd.DataFrame:
 
 
 def us_per_job(jobs: pd.DataFrame, nodes: int) -> float:
-    files = {
-        "jobs": jobs.to_csv(index=False).encode(),
-        "nodes": f"node,gpu,gpus\nn[1-{nodes}],a100,8\n".encode(),
-    }
+    history, inventory = jobs.to_csv(index=False), f"node,gpu,gpus\nn[1-{nodes}],a100,8\n"
     started_s = time.process_time()
-    gpucast.cluster_whatif(**files, gpu="a100")
+    gpucast.cluster_whatif(jobs=history.encode(), nodes=inventory.encode(), gpu="a100")
     return (time.process_time() - started_s) / len(jobs) * 1e6
 
 

@@ -156,7 +156,8 @@ class JobSpeeds:
 def _mean(hours: Mapping[JobKind, float], slowdowns: Sequence[Estimate]) -> Estimate:
     # Even a history with no hours has a mix of jobs.
     weights = np.array(list(hours.values())) + 1e-9
-    return estimate_of(float(np.average([it[end] for it in slowdowns], weights=weights)) for end in ENDS)
+    ends = [(it["value"], it["low"], it["high"]) for it in slowdowns]
+    return estimate_of(np.average(ends, axis=0, weights=weights).tolist())
 
 
 def _fits(kind: JobKind, own: Gpu | None, other: Gpu | None) -> bool | None:

@@ -159,7 +159,7 @@ class PastJobs:
             pause_s = self.submit_s[rows] - self._end_s[last] + 10
             return np.where(last >= 0, real_s[last], np.nan), np.where(last >= 0, pause_s, np.nan)
 
-        likeness = {
+        likeness: dict[str, Floats] = {
             "timed_out": 1.0 * self.timed_out[others],
             "timed_out_sooner": 1.0 * (self.timed_out[others] & (self.limit_s[others] < self.limit_s[own])),
             "failed": 1.0 * self._failed[others],
@@ -174,4 +174,4 @@ class PastJobs:
     def _groups(self, columns: Sequence[str]) -> Ints:
         if not columns:
             return np.zeros(len(self._jobs), np.intp)
-        return self._jobs.groupby(list(columns), dropna=False, observed=True).ngroup().to_numpy(np.intp)
+        return np.asarray(self._jobs.groupby(list(columns), dropna=False, observed=True).ngroup(), np.intp)

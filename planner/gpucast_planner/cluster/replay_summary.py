@@ -71,7 +71,7 @@ def summary_of(
         "unplaced_jobs": unplaced,
         "mean_wait_s": spanning(jobs.wait_s.mean() for jobs in replays),
         "median_wait_s": spanning(jobs.wait_s.median() for jobs in replays),
-        "p90_wait_s": spanning(jobs.wait_s.quantile(0.9) for jobs in replays),
+        "p90_wait_s": spanning(float(jobs.wait_s.quantile(0.9)) for jobs in replays),
         "mean_turnaround_s": spanning((jobs.wait_s + jobs.ran_s).mean() for jobs in replays),
         "gpu_limit_kw": sum(limits_w) / 1000 if len(limits_w) == len(types) else None,
         "types": [_use_of(replays[0], gpu, gpus) for gpu, gpus in types.items()],

@@ -99,7 +99,7 @@ class LimitChooser:
             count = cuts[known] - cuts[first] + 1
             is_safe &= count + np.sqrt(count) <= share * (known - first)[:, None]
         is_safe[:, -1] = True
-        return self.prices[is_safe.argmax(1)]
+        return np.asarray(self.prices[is_safe.argmax(1)])
 
     def choose(self, rungs: Rungs, prices: Floats) -> tuple[Floats, Floats]:
         """Each job's limit, and the chance that it ends the job sooner than the one asked for would."""

@@ -217,7 +217,8 @@ class _Controller:
     def backfill(self, now_s: float) -> None:
         """Start each job that delays none of those before it, going by their limits."""
         waiting = list(heapq.merge(*(queue.head for queue in self._queues.values())))
-        reserved, outlooks = _Reservations(now_s), {}
+        reserved = _Reservations(now_s)
+        outlooks: dict[int, Iterator[tuple[float, int]]] = {}
 
         def room(rank: _Rank) -> tuple[int, int] | None:
             return self._room(rank, 0, lambda limit_s: reserved.during(now_s, limit_s))
