@@ -112,7 +112,7 @@ def test_slurm_asks_for_the_backtests_limit():
     assert 60 < request["time_minutes"] == math.ceil(expected.limit_s / 60) < 240
     assert request["runtime_s"]["value"] == approx(expected.runtime_s)
     # Nothing says that a stranger's job is short.
-    assert gpucast.cluster_slurm(jobs=as_file(jobs), user="new", time="9:00:00")["time"] == "09:00:00"
+    assert gpucast.cluster_slurm(jobs=as_file(jobs), user="new", time="9:00:00", gpus=8)["time"] == "09:00:00"
 
 
 def test_slurm_keeps_to_the_partitions_limit(cli):
@@ -125,6 +125,7 @@ def test_slurm_keeps_to_the_partitions_limit(cli):
     assert "save checkpoints" in short.err
     assert "limit of 1-00:00:00" in slurm("--user", "user1", "--time", "2-0").err
     assert "no partition 'trian'" in slurm("--user", "user1", "--partition", "trian").err
+    assert "no ended job of 'usr1'" in slurm("--user", "usr1").err
     assert "several users" in slurm().err
     assert "only with a WORKLOAD" in slurm("--user", "user1", "--steps", 5).err
 

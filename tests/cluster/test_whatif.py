@@ -105,6 +105,15 @@ def test_moved_jobs_go_by_their_profile_or_else_a_ratio_with_its_interval():
     assert (waits["low"], waits["high"]) == approx((7200 / speed["high"], 7200 / speed["low"]))
 
 
+def test_jobs_of_an_unknown_type_stay_where_they_are():
+    history = IN_LINE.replace(b"a100-sxm-80gb", b"homemade", 2)
+    answer = gpucast.cluster_whatif(jobs=history, add="8 h100")
+    assert [it["jobs"] for it in answer["after"]["types"] if it["gpu"] == "homemade"] == [2]
+    assert any("No job moves to or from homemade" in warning for warning in answer["warnings"])
+    with pytest.raises(gpucast.InputError, match="cannot tell the speed"):
+        gpucast.cluster_whatif(jobs=history, retire="homemade")
+
+
 def test_a_job_that_timed_out_gains_nothing_from_a_faster_gpu():
     history = jobs((0, 0, 2, 8, 0), state="timeout")
     answer = gpucast.cluster_whatif(jobs=history, nodes=ONE_NODE, add="8 h100", retire="a100")

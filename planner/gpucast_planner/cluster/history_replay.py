@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from gpucast_data.readers.cluster.inventory import known_gpu
 from gpucast_data.schema.answers import Estimate
 from gpucast_planner.cluster.job_speeds import SAME, JobKind, JobSpeeds, Move, product
 from gpucast_planner.cluster.replay_nodes import ReplayNodes
@@ -38,6 +39,7 @@ class HistoryReplay:
         # Pods that take turns on a GPU each count as having one.
         self._node_gpus = [node.gpus * node.shared_by for node in cluster.nodes]
         self._types = list(cluster.gpus_by_type())
+        self._has_known_type = any(map(known_gpu, jobs.gpu.unique()))
         self._shape_on = cache(self._shape)
         ways = list(map(cache(self._ways_of), jobs.kind, jobs.queue, jobs.gpus, jobs.nodes))
         self._jobs, self._ways = jobs[np.array([bool(own) for own in ways], bool)], list(filter(None, ways))
@@ -75,6 +77,10 @@ class HistoryReplay:
             return own or self._ways_on(self._types, kind, queue, gpus, nodes, only_added=False)
         is_settled = bool(own) and kind.gpu not in self._cluster.reduced
         others = [gpu for gpu in self._types if gpu != kind.gpu]
+        # Where the cluster has known types too, a job need not move to or from one of unknown speed.
+        timed = [gpu for gpu in others if self._speeds.can_tell(kind.gpu, gpu)]
+        if timed or (is_settled and self._has_known_type):
+            others = timed
         moved = self._ways_on(others, kind, queue, gpus, nodes, only_added=is_settled)
         fitting = [way for way in moved if way.move.fits]
         if not own and not fitting:

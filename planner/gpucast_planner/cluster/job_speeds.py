@@ -74,6 +74,9 @@ class JobSpeeds:
         self._outcomes: dict[tuple[object, ...], tuple[Estimate, bool] | InputError] = {}
         self._capped: dict[str, float] = {}
 
+    def can_tell(self, from_gpu: str, to_gpu: str) -> bool:
+        return to_gpu in self._given or bool(known_gpu(from_gpu) and known_gpu(to_gpu))
+
     def move(self, kind: JobKind, to_gpu: str) -> Move:
         """Without the cap."""
         own, other = known_gpu(kind.gpu), known_gpu(to_gpu)
@@ -170,8 +173,8 @@ def _ratio(there: Estimate, here: Estimate) -> Estimate:
     """The two predictions are taken to err independently."""
     value = there["value"] / here["value"]
     down, up = (
-        math.hypot(math.log(there[end] / there["value"]), math.log(here[other] / here["value"]))
-        for end, other in (("low", "high"), ("high", "low"))
+        math.hypot(math.log(one / there["value"]), math.log(other / here["value"]))
+        for one, other in ((there["low"], here["high"]), (there["high"], here["low"]))
     )
     return estimate_of((value, value * math.exp(-down), value * math.exp(up)))
 

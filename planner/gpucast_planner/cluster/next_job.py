@@ -10,7 +10,7 @@ from gpucast_data.io.formatting import duration, percent
 from gpucast_data.readers.cluster.history import hit_limit
 from gpucast_data.readers.cluster.reading import Cluster
 from gpucast_data.schema.answers import Estimate, estimate_of
-from gpucast_data.schema.errors import InputError
+from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice, warned
 from gpucast_planner.cluster.forecast_answers import NextJob, NextJobRequest
 from gpucast_planner.cluster.forecast_options import NextJobOptions
@@ -38,6 +38,10 @@ def next_job_request(cluster: Cluster, options: NextJobOptions) -> NextJobReques
         raise InputError(
             "user", "The history has several users, so say which one submits the job.", "missing_field"
         )
+    is_new = options.user is not None and not (ended.user == options.user).any()
+    if is_new and not (options.time and options.gpus):
+        message = f"The history has no ended job of {shown(options.user)}. Check it, or give time and gpus."
+        raise InputError("user", message)
     like, matches = _like_jobs(ended, options, cluster.options.gpu)
     job = _job(like, options, cluster)
     most_s = partition_limit_s(options.max_time, job["partition"], cluster.inventory)
@@ -58,7 +62,7 @@ def next_job_request(cluster: Cluster, options: NextJobOptions) -> NextJobReques
     gpu_type = gres_type_of(options.gres_type, cluster.options.gpu or "")
     # The limit holds for this partition, so it is named even if it was not given.
     arguments = partition_arguments(
-        options.partition or (job["partition"] if history.source == "sacct" else None)
+        options.partition or (job["partition"] if history.source == "sacct" and not is_new else None)
     )
     if job["nodes"] > 1:
         arguments.append(f"--nodes={job['nodes']}")

@@ -95,6 +95,7 @@ def whatif(
                 *_of_fidelity(fidelity),
                 *_of_history(cluster, today, was),
                 *_of_change(will_be, after[0]),
+                *_of_unknown_types(today, future, speeds),
                 *cluster.notices,
             ]
         ),
@@ -208,3 +209,13 @@ def _of_change(will_be: Replayed, after: pd.DataFrame) -> Iterator[Notice]:
     if full := [it["gpu"] or "The cluster" for it in will_be["types"] if it["utilisation"] >= _FULL]:
         text = f"{first_few(full)} is always full, so waits would keep growing beyond those of this history."
         yield Notice("overloaded", text)
+
+
+def _of_unknown_types(today: ReplayNodes, future: ReplayNodes, speeds: JobSpeeds) -> Iterator[Notice]:
+    others = future.gpus_by_type() if future.added or future.reduced else ()
+    unknown = [gpu for gpu in today.gpus_by_type() if not any(speeds.can_tell(gpu, to) for to in others)]
+    if others and unknown:
+        names = first_few(gpu or "GPUs of no type" for gpu in unknown)
+        yield Notice(
+            "unknown_gpu", f"No job moves to or from {names}, whose speed is unknown. Name it in gpu."
+        )
