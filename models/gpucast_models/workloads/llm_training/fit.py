@@ -124,19 +124,31 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
         return None
     rows, plans, terms = counted_runs(runs, predictor)
     time, peak = time_regression(rows, plans, terms), _memory_regression(rows, plans)
-    counted_bytes = [sum(trainer_memory(plan).parts.values()) if plan.is_eager else np.nan for plan in plans]
+    peaks_bytes = [
+        sum(trainer_memory(plan).parts.values()) if plan.is_eager else fitted_bytes
+        for plan, fitted_bytes in zip(plans, held_out(peak.predict, rows["group"]), strict=True)
+    ]
     predicted = {
         "runtime_ms": held_out(time.predict, rows["group"]),
-        "memory_bytes": pd.Series(counted_bytes).fillna(pd.Series(held_out(peak.predict, rows["group"]))),
+        "memory_bytes": np.array(peaks_bytes),
     }
-    intervals, measured, scores = {}, {}, {}
+    intervals, measured, scores, by_gpu = {}, {}, {}, {}
     for reading in _READINGS:
         errors = rows.assign(error=log_errors(predicted[reading], rows[reading])).dropna(subset="error")
         classes = (learned.EVERY_RUN, *errors["class"].unique())
         intervals[reading] = {name: list(_interval(errors, name)) for name in classes}
         measured[reading] = sorted(set(rows["stack"][rows[reading].notna()]))
         given = Counter(run.source for run in runs if reading in run.run.readings)
-        scores[reading] = _scores(errors, _intervals_without(errors, "group"), given)
+        errors["covered"] = _intervals_without(errors, "group").covers(errors["error"])
+        scores[reading] = _scores(errors, given)
+        by_gpu[reading] = {
+            str(gpu): {
+                "rows": len(own),
+                **summarise(own["error"]),
+                "coverage": rounded(own["covered"].mean()),
+            }
+            for gpu, own in [("all", errors), *errors.groupby("gpu")]
+        }
         if reading == "runtime_ms":
             scores["unseen_labs"] = _lab_scores(errors, held_out(time.predict, rows["source"]), given)
     is_said_to_fit = predicted["memory_bytes"] <= np.array([plan.gpu.memory_bytes for plan in plans])
@@ -144,7 +156,7 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
     right = (is_said_to_fit == rows["runtime_ms"].notna()).groupby(rows["source"]).sum()
     fits = {name: rounded(right.get(name, 0) / n) for name, n in Counter(run.source for run in runs).items()}
     data = {"time": time.factors(), "memory": peak.factors(), "intervals": intervals, "measured": measured}
-    return PART.make(data, scores={**scores, "fits": fits})
+    return PART.make(data, scores={**scores, "fits": fits, "by_gpu": by_gpu, "by_gpu_split": "unseen_groups"})
 
 
 def counted_runs(
@@ -163,11 +175,11 @@ def counted_runs(
         terms.append(counted.terms)
         group, stack = f"{entry.model} on {plan.gpu.name}", learned.stack_of(plan)
         readings = (entry.run.readings.get(name, np.nan) for name in _READINGS)
-        labels = (entry.source, group, stack, learned.interval_class(plan))
+        labels = (entry.source, plan.gpu.name, group, stack, learned.interval_class(plan))
         records.append((*labels, transfer_doubt(counted), *readings))
     if not records:
         raise InputError("data", "None of the training runs is of a model and a GPU that gpucast knows.")
-    columns = ["source", "group", "stack", "class", "doubt", *_READINGS]
+    columns = ["source", "gpu", "group", "stack", "class", "doubt", *_READINGS]
     return pd.DataFrame(records, columns=columns), plans, terms
 
 
@@ -237,10 +249,11 @@ def _lab_scores(errors: pd.DataFrame, predicted_ms: Floats, given: Mapping[str, 
     """Each lab ran a framework of its own, so without it the answers and their intervals are transferred."""
     ends = np.hypot(_intervals_without(errors, "source"), errors["doubt"].to_numpy())
     unseen = errors.assign(error=log_errors(predicted_ms[errors.index], errors["runtime_ms"]))
-    return _scores(unseen, Interval(-ends[0], ends[1]), given) if errors["source"].nunique() > 1 else []
+    unseen["covered"] = Interval(-ends[0], ends[1]).covers(unseen["error"])
+    return _scores(unseen, given) if errors["source"].nunique() > 1 else []
 
 
-def _scores(errors: pd.DataFrame, ends: Interval, given: Mapping[str, int]) -> list[TrainingScore]:
+def _scores(errors: pd.DataFrame, given: Mapping[str, int]) -> list[TrainingScore]:
     return [
         {
             "source": str(source),
@@ -250,5 +263,5 @@ def _scores(errors: pd.DataFrame, ends: Interval, given: Mapping[str, int]) -> l
             **summarise(own["error"]),
             "coverage": rounded(own["covered"].mean()),
         }
-        for source, own in errors.assign(covered=ends.covers(errors["error"])).groupby("source")
+        for source, own in errors.groupby("source")
     ]

@@ -69,9 +69,9 @@ def layer_work(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
     if isinstance(layer.mixer, Heads):
         for width in shapes.rotated:
             yield from _both(plan, tokens * width * wide, _FUSED if is_fused else _ROTATION)
-    for width, is_gated in shapes.activated:
+    for inner, is_gated in shapes.activated:
         gate = _FUSED_GATE if job.fused_kernels == "all" else _GATE
-        yield from _both(plan, int(tokens * width * wide), gate if is_gated else _FUSED)
+        yield from _both(plan, int(tokens * inner * wide), gate if is_gated else _FUSED)
     stream = tokens * plan.model.hidden * (1 + plan.casts_weights)
     yield from _both(plan, stream, _SUM, len(layer.blocks))
     for module in plan.adapted(layer):
