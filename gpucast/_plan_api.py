@@ -14,16 +14,23 @@ if TYPE_CHECKING:
     from gpucast_planner.answers import tables
 
 _Plan = Mapping[str, Any] | str | os.PathLike[str]
+_Folder = str | os.PathLike[str] | None
 
 
 @overload
 def plan(kind: Literal["search"], plan: _Plan, *, model: Model | None = None) -> tables.SearchTables: ...
 @overload
-def plan(kind: Literal["fleet"], plan: _Plan, *, model: Model | None = None) -> tables.FleetTables: ...
+def plan(
+    kind: Literal["fleet"], plan: _Plan, *, model: Model | None = None, export: _Folder = None
+) -> tables.FleetTables: ...
 @overload
-def plan(kind: Literal["replay"], plan: _Plan, *, model: Model | None = None) -> tables.ReplayTables: ...
+def plan(
+    kind: Literal["replay"], plan: _Plan, *, model: Model | None = None, export: _Folder = None
+) -> tables.ReplayTables: ...
 @overload
-def plan(kind: Literal["split"], plan: _Plan, *, model: Model | None = None) -> tables.SplitTables: ...
+def plan(
+    kind: Literal["split"], plan: _Plan, *, model: Model | None = None, export: _Folder = None
+) -> tables.SplitTables: ...
 @overload
 def plan(kind: Literal["power"], plan: _Plan, *, model: Model | None = None) -> tables.PowerTables: ...
 @overload
@@ -33,8 +40,10 @@ def plan(kind: Literal["compute"], plan: _Plan, *, model: Model | None = None) -
 @overload
 def plan(kind: Literal["sweep"], plan: _Plan, *, model: Model | None = None) -> tables.SweepTables: ...
 @overload
-def plan(kind: str, plan: _Plan, *, model: Model | None = None) -> Mapping[str, Any]: ...
-def plan(kind: str, plan: _Plan, *, model: Model | None = None) -> Mapping[str, Any]:
+def plan(
+    kind: str, plan: _Plan, *, model: Model | None = None, export: _Folder = None
+) -> Mapping[str, Any]: ...
+def plan(kind: str, plan: _Plan, *, model: Model | None = None, export: _Folder = None) -> Mapping[str, Any]:
     """Plan a deployment or a fleet, as ``gpucast plan KIND`` does.
 
     Parameters
@@ -45,6 +54,8 @@ def plan(kind: str, plan: _Plan, *, model: Model | None = None) -> Mapping[str, 
         The plan that ``docs/planning.md`` describes, or the path of its YAML or JSON file.
     model
         From :func:`load_model`. By default the shipped one.
+    export
+        For ``fleet``, ``replay`` and ``split``: a new folder for the files that deploy the plan.
 
     Returns
     -------
@@ -60,6 +71,7 @@ def plan(kind: str, plan: _Plan, *, model: Model | None = None) -> Mapping[str, 
     import pandas as pd
 
     from gpucast_data.io.documents import read_document
+    from gpucast_data.io.folders import check_folder, write_folder
     from gpucast_planner.export.tables import tables_of
     from gpucast_planner.plans.kinds import answer_plan
 
@@ -68,5 +80,11 @@ def plan(kind: str, plan: _Plan, *, model: Model | None = None) -> Mapping[str, 
         if isinstance(plan, str | os.PathLike)
         else (plan, Path())
     )
-    answer = answer_plan(kind, document, (model or _shipped())._predictor, folder)
+    if export:
+        check_folder(Path(export), "export")
+    files: dict[str, str] = {}
+    keep = files.update if export else None
+    answer = answer_plan(kind, document, (model or _shipped())._predictor, folder, export=keep)
+    if export:
+        write_folder(Path(export), files, "export")
     return displayed_tables({name: pd.DataFrame(rows) for name, rows in tables_of(answer).items()})

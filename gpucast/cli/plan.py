@@ -17,10 +17,11 @@ from gpucast.cli.output import (
 )
 from gpucast.cli.plan_tables import print_plan
 from gpucast_data.io.flattening import csv_text
+from gpucast_data.io.folders import check_folder, write_folder
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.export.tables import tables_of
-from gpucast_planner.plans.kinds import KINDS, answer_plan
+from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,6 +34,10 @@ _Report = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write one self-contained HTML page.")
 ]
 _Csv = Annotated[Path | None, typer.Option("--csv", metavar="FILE", help="Also write the main table.")]
+_Export = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Also write Kubernetes manifests, and scripts to launch and check it."),
+]
 _Ray = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Plan the cases on this Ray cluster.")
 ]
@@ -44,6 +49,7 @@ def _add(kind: str) -> None:
         as_json: JsonOption = False,
         report: _Report = None,
         csv: _Csv = None,
+        export: _Export = None,
         model: ModelOption = None,
         ray: _Ray = None,
     ) -> None:
@@ -55,11 +61,19 @@ def _add(kind: str) -> None:
             for option, path, other in (("csv", csv, report), ("report", report, csv)):
                 if path:
                     check_output(path, option, [*inputs, other])
+            if export:
+                check_folder(export, "export")
+            files: dict[str, str] = {}
+            keep = files.update if export else None
             with progress_if_long() as progress:
                 answer = answer_plan(
-                    kind, document, predictor, file.parent, progress=progress, ray_address=ray
+                    kind, document, predictor, file.parent, progress=progress, ray_address=ray, export=keep
                 )
+            if export:
+                write_folder(export, files, "export")
         (print_json if as_json else print_plan)(answer)
+        if export and not as_json:
+            print(f"To deploy it, read {export / 'README.txt'}.")
         if csv:
             write_output(csv, csv_text(list(tables_of(answer).values())[1]).encode("utf-8-sig"), "csv")
         if report:
@@ -74,7 +88,8 @@ def _add(kind: str) -> None:
                     front = plan_search(Plan(document, predictor, file.parent), wide=False)["front"]
             write_output(report, report_html(answer, front).encode(), "report")
 
-    taken = [it for it in signature(command).parameters.values() if it.name != "ray" or kind == "sweep"]
+    is_taken = {"ray": kind == "sweep", "export": kind in EXPORTING}
+    taken = [it for it in signature(command).parameters.values() if is_taken.get(it.name, True)]
     command.__signature__ = Signature(taken)  # type: ignore[attr-defined]
     summary = KINDS[kind].summary
     help_text = f"{summary}\n\n\b\nExample:\n  gpucast plan {kind} examples/{kind}.yaml --report plan.html"

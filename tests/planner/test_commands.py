@@ -83,7 +83,7 @@ def test_vllms_limits_are_ones_that_it_starts_with(command):
 def test_vllm_is_told_what_it_cannot_find_out(command):
     assert not {"gpu-memory-utilization", "trust-remote-code", "quantization"} & command()[1].keys()
     flags = command("moonshotai/Kimi-K2-Instruct", "h200-sxm", tp=8, pp=2, ep=8)[1]
-    assert {"trust-remote-code", "enable-expert-parallel", "distributed-executor-backend"} <= flags.keys()
+    assert {"trust-remote-code", "enable-expert-parallel", "nnodes"} <= flags.keys()
     assert "quantization" not in flags
 
 

@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 import gpucast
+from tests.planner.exports import EXPORTED_PLANS, manifests_in
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -53,7 +54,7 @@ class Cluster:
         with (self.folder / f"{name}.log").open("w") as log:
             self.processes.append(subprocess.Popen([self.program(name), *arguments], stdout=log, stderr=log))
 
-    def start(self, extender_url):
+    def start(self, extender_url=None):
         *ports, port = free_ports(3)
         client, peer = (f"http://127.0.0.1:{it}" for it in ports)
         self.url = f"https://127.0.0.1:{port}"
@@ -85,7 +86,8 @@ class Cluster:
             disable_admission_plugins="ServiceAccount,TaintNodesByCondition",
         )
         self.until(lambda: self.call("/readyz") and self.call("/api/v1/namespaces/default"))
-        self.run("kube-scheduler", config=self.scheduler_config(extender_url), secure_port=0)
+        if extender_url:
+            self.run("kube-scheduler", config=self.scheduler_config(extender_url), secure_port=0)
 
     def scheduler_config(self, extender_url):
         cluster = {"server": self.url, "certificate-authority": str(self.certificate)}
@@ -179,3 +181,22 @@ def test_pods_land_on_the_gpu_ranked_first_and_still_land_when_we_are_down(clust
     server.stop()
     assert cluster.outcome("unadvised", SERVING, only_on="t4") == "t4"
     assert cluster.outcome("anywhere", SERVING) in LABELS
+
+
+def test_the_api_server_accepts_an_export_in_a_dry_run(cluster, tmp_path):
+    cluster.start()
+    kinds = set()
+    for number, plan in enumerate(EXPORTED_PLANS.values()):
+        gpucast.plan("replay", plan, export=tmp_path / f"export{number}")
+        for manifest in manifests_in(tmp_path / f"export{number}"):
+            kinds.add(kind := manifest["kind"])
+            bodies = [manifest]
+            if kind == "LeaderWorkerSet":  # Not built in, but its pods are.
+                group = manifest["spec"]["leaderWorkerTemplate"]
+                shell = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": manifest["metadata"]}
+                bodies = [shell | {"template": group[name]} for name in ("leaderTemplate", "workerTemplate")]
+            for body in bodies:
+                api = f"{'apis' if '/' in body['apiVersion'] else 'api'}/{body['apiVersion']}"
+                path = f"/{api}/namespaces/default/{body['kind'].lower()}s?dryRun=All&fieldValidation=Strict"
+                assert json.loads(cluster.call(path, body))["kind"] == body["kind"]
+    assert kinds == {"Deployment", "LeaderWorkerSet", "Service", "HorizontalPodAutoscaler"}

@@ -152,6 +152,16 @@ class EngineProfile(ABC):
     reserved_output: ClassVar[tuple[float, float]]
     """The share of the output still to come for which it keeps room as it admits a request: at first or
     after a preemption, and once settled."""
+    images: ClassVar[Mapping[str, str]] = {}
+    """Its makers' container of this release, by the GPU's vendor."""
+    worker_flags: ClassVar[tuple[str, ...] | None] = None
+    """What a replica's later nodes add to the command. None if a launcher must start them."""
+    address_variables: ClassVar[tuple[str, ...]] = ()
+    """Where it reads the address at which other nodes reach it."""
+    metrics_flags: ClassVar[tuple[str, ...]] = ()
+    metrics_path: ClassVar[str] = "/metrics"
+    in_flight_metrics: ClassVar[tuple[str, str]]
+    """Its gauges of running and of waiting requests."""
 
     @abstractmethod
     def default_limits(self, gpu: Gpu) -> Limits: ...
@@ -266,12 +276,15 @@ class EngineProfile(ABC):
             return None
         program, own_flags = words
         flags = {**setup.split.flags(server.backend, model), **own_flags}
-        is_own = setup.dtype == model.dtype or self.converts(setup)
-        name = (model.served_as or "MODEL") if is_own else f"{setup.dtype.upper()}_CHECKPOINT"
         pairs = ((flag, one) for flag, it in flags.items() for one in (it if isinstance(it, list) else [it]))
         given = (f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in pairs if value)
+        return shlex.join([*program, self.served_name(setup), *given])
+
+    def served_name(self, setup: Setup) -> str:
+        is_own = setup.dtype == setup.model.dtype or self.converts(setup)
+        name = (setup.model.served_as or "MODEL") if is_own else f"{setup.dtype.upper()}_CHECKPOINT"
         # A folder's name may start like a flag.
-        return shlex.join([*program, f"./{name}" if name.startswith("-") else name, *given])
+        return f"./{name}" if name.startswith("-") else name
 
     def cache_name(self, setup: Setup) -> str | None:
         """The flag's name for the cache's format: empty if none is needed, and None if there is none."""

@@ -42,6 +42,9 @@ class Sglang(EngineProfile):
         **dict.fromkeys(("fp8", "fp8_block", "nvfp4", "mxfp4", "mxfp4_fp8"), 80),
         "int4_fp8": 90,
     }
+    images: ClassVar = {"nvidia": f"lmsysorg/sglang:v{release}"}
+    worker_flags, metrics_flags = (), ("--enable-metrics",)
+    in_flight_metrics = ("sglang:num_running_reqs", "sglang:num_queue_reqs")
     prefill_first = True
     # The share is its new_token_ratio.
     block_tokens, reserved_output = 1, (0.7, 0.098)

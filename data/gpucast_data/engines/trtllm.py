@@ -22,6 +22,9 @@ class Trtllm(EngineProfile):
         **dict.fromkeys(("nvfp4", "mxfp8"), 100),
     }
     loads_as = ()
+    metrics_flags = ("--set=return_perf_metrics=true", "--set=enable_iter_perf_stats=true")
+    metrics_path = "/prometheus/metrics"
+    in_flight_metrics = ("trtllm_num_requests_running", "trtllm_num_requests_waiting")
     # Its default policy, GUARANTEED_NO_EVICT, admits a request only with room for all its output.
     block_tokens, reserved_output = 32, (1, 1)
 

@@ -43,6 +43,10 @@ class Vllm(EngineProfile):
     block_tokens, reserved_output = 16, (0, 0)
     # Its prefix_cache_retention_interval is 0.
     states_at_prompts = True
+    images: ClassVar = {"nvidia": f"vllm/vllm-openai:v{release}", "amd": f"vllm/vllm-openai-rocm:v{release}"}
+    worker_flags = ("--headless",)
+    address_variables = ("VLLM_HOST_IP", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+    in_flight_metrics = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     cache_names: ClassVar = {
         "fp8": "fp8",
         "int8": "int8_per_token_head",
@@ -170,8 +174,6 @@ class Vllm(EngineProfile):
 def _across_nodes(setup: Setup) -> Flags:
     if setup.nodes == 1:
         return {}
-    if setup.server.dp == 1:
-        return {"distributed-executor-backend": "ray"}
     return {"nnodes": setup.nodes, "node-rank": "NODE_RANK", "master-addr": "FIRST_NODE"}
 
 

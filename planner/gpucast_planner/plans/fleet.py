@@ -8,6 +8,7 @@ from gpucast_data.schema.notices import Notice
 from gpucast_planner.answers import plans as answers
 from gpucast_planner.export.pools import SPLIT_ASSUMPTION, pools_json
 from gpucast_planner.plans.alternatives import alternatives
+from gpucast_planner.plans.exporting import export_fleet
 from gpucast_planner.plans.given_pools import given_pools
 from gpucast_planner.simulation.pools import Pool, Replayed, parts_of, replay
 from gpucast_planner.simulation.served_model import Workload
@@ -38,11 +39,13 @@ def plan_fleet(plan: Plan, *, advises: bool = True) -> answers.FleetPlan:
         for alternative in alternatives(plan, service, [it for it in fleet.peak if it.workload is workload])
     ]
     cost = accounts.usd_per_hour if plan.given.objective == "dollars" else planner.cost
+    rows = pools_json(plan, fleet.peak, accounts.usd_by_part(fleet))
+    export_fleet(plan, fleet, rows)
     return {
         "plan": "fleet",
         **attainment,
         **_rent(accounts, fleet),
-        "pools": pools_json(plan, fleet.peak, accounts.usd_by_part(fleet)),
+        "pools": rows,
         "best_single_type": _single_type(accounts, single) if single else None,
         "saving": 1 - cost(fleet) / cost(single) if single and cost(single) else None,
         "alternatives": sorted(advice, key=lambda one: -one["saving"]),
@@ -61,11 +64,13 @@ def plan_replay(plan: Plan) -> answers.ReplayPlan:
     if breach := accounts.breach(Fleet([pools]), "This fleet"):
         plan.warn("over_limit", breach.message)
     attainment, replays = replayed(plan, pools)
+    rows = pools_json(plan, pools, accounts.usd_by_part(Fleet([pools])))
+    export_fleet(plan, Fleet([pools]), rows)
     return {
         "plan": "replay",
         **attainment,
         **_rent(accounts, Fleet([pools])),
-        "pools": pools_json(plan, pools, accounts.usd_by_part(Fleet([pools]))),
+        "pools": rows,
         "provisioned_w": provisioned_w(pools, plan.site),
         **replays,
         **plan.explanation(),

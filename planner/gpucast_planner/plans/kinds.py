@@ -17,7 +17,7 @@ from gpucast_planner.answers import plans as answers
 
 if TYPE_CHECKING:
     from gpucast_models.predictor import Predictor
-    from gpucast_planner.spec.plan import Document, Plan, Progress
+    from gpucast_planner.spec.plan import Document, Export, Plan, Progress
 
 
 class PlanKind(NamedTuple):
@@ -102,6 +102,7 @@ KINDS = {
     ),
     "sweep": PlanKind(_sweep, answers.SweepPlan, "Plan a fleet for each combination of some values."),
 }
+EXPORTING = ("fleet", "replay", "split")
 
 
 def answer_plan(
@@ -112,6 +113,7 @@ def answer_plan(
     *,
     progress: Progress | None = None,
     ray_address: str | None = None,
+    export: Export | None = None,
 ) -> answers.AnyPlan:
     """The answer as plain data. Files that the plan names are found from ``folder``."""
     from gpucast_planner.spec.plan import Document, Plan
@@ -120,13 +122,15 @@ def answer_plan(
         raise InputError(
             "kind", f"kind must be one of {', '.join(KINDS)}, got {shown(kind)}.{suggestion(kind, KINDS)}"
         )
+    if export and (kind not in EXPORTING or (isinstance(document, Mapping) and "gpu_info" in document)):
+        raise InputError("export", f"Only a model's {', '.join(EXPORTING)} plans have something to export.")
     if isinstance(document, Mapping) and "gpu_info" in document:
         from gpucast_planner.plans.measured_throughputs import plan_from_throughputs
 
         if kind != "fleet":
             raise InputError("gpu_info", f"Measured throughputs (gpu_info) make a fleet plan, not {kind}.")
         return _headed(plan_from_throughputs(document), Document())
-    plan = Plan(document, predictor, folder, progress, ray_address)
+    plan = Plan(document, predictor, folder, progress, ray_address, export)
     _check_serving_applies(kind, plan)
     for name in ("spares", "budget_usd_per_month") if kind not in ("fleet", "replay", "sweep") else ():
         if getattr(plan.given, name):

@@ -1,29 +1,26 @@
 """``plan split``: prefill and decode in pools of their own, against keeping them together."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpucast_data.fields import Field, declare
-from gpucast_data.readers.traces.requests import MAX_REQUESTS
 from gpucast_data.schema.errors import InputError
-from gpucast_planner.answers.plans import ReplayLatencies, SplitPlan, SplitSide
+from gpucast_planner.answers.plans import SplitPlan, SplitSide
 from gpucast_planner.export.pools import SPLIT_ASSUMPTION, pools_json
-from gpucast_planner.simulation.pools import Pool, parts_of, replay
+from gpucast_planner.plans.exporting import export_fleet
+from gpucast_planner.simulation.pools import Pool, replay
 from gpucast_planner.simulation.replica_options import Option, Splitting
 from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.simulation.summary import REPLAY_ASSUMPTIONS, latencies
+from gpucast_planner.sizing.breaking_point import most_growth
 from gpucast_planner.sizing.costs import Accounts, Fleet, provisioned_w
 from gpucast_planner.sizing.feasibility import reachable_workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
-from gpucast_planner.sizing.pool_sizes import PoolSizes
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.sections import declared, nested, number_list
 
 _CAP = Field(type="number", help="", minimum=0.2, maximum=1)
-_MOST_GROWTH = 32
-_FIRST_STRIDE, _RATE_PRECISION = 1.15, 1.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,17 +50,16 @@ def plan_split(plan: Plan) -> SplitPlan:
         plan.warn("no_split_fleet", "No split fleet holds the SLO within the limits.")
     fleets = [together, split.peak] if split else [together]
     sides = [_side(plan, pools) for pools in fleets]
+    rows = [pools_json(plan, pools, accounts.usd_by_part(Fleet([pools]))) for pools in fleets]
+    chosen = int(bool(split and accounts.cost(split) < accounts.cost(Fleet([together]))))
+    export_fleet(plan, Fleet([fleets[chosen]]), rows[chosen])
     return {
         "plan": "split",
-        "choice": "split"
-        if split and accounts.cost(split) < accounts.cost(Fleet([together]))
-        else "together",
+        "choice": "split" if chosen else "together",
         "throughput_per_dollar_ratio": _ratio(sides, "usd_per_hour"),
         "throughput_per_watt_ratio": _ratio(sides, "provisioned_w"),
         "comparison": sides,
-        "pools": [
-            row for pools in fleets for row in pools_json(plan, pools, accounts.usd_by_part(Fleet([pools])))
-        ],
+        "pools": [row for side in rows for row in side],
         **plan.explanation(),
     }
 
@@ -90,26 +86,11 @@ def _ratio(sides: Sequence[SplitSide], name: Literal["usd_per_hour", "provisione
 
 
 def _side(plan: Plan, pools: Sequence[Pool]) -> SplitSide:
-    workload = pools[0].workload
-    sizes = PoolSizes(plan, workload, [1])
-
-    def replayed(scale: float, *, headroom: bool) -> ReplayLatencies:
-        plan.tell_progress()
-        return latencies([replay(replace(pool, level=scale), headroom=headroom) for pool in pools])
-
-    overloaded = min(part.replicas / max(sizes.saturated_load(part), 1e-9) for part in parts_of(pools))
-    low, high = 1.0, min(max(overloaded, 1), MAX_REQUESTS / len(workload.traffic.requests()), _MOST_GROWTH)
-    # The fleet was sized to just hold, so the search goes out from there: large multiples are slow to replay.
-    stride = _FIRST_STRIDE
-    while high > low * _RATE_PRECISION:
-        scale = min(low * stride, math.sqrt(low * high))
-        holds = replayed(scale, headroom=True)["slo_attainment"] >= workload.slo.attainment
-        low, high, stride = (scale, high, stride**2) if holds else (low, scale, stride)
     return {
         "layout": "split" if pools[0].prefill else "together",
         "gpus": sum(pool.gpus for pool in pools),
-        "usd_per_hour": sizes.accounts.usd_per_hour(Fleet([list(pools)])),
+        "usd_per_hour": Accounts(plan).usd_per_hour(Fleet([list(pools)])),
         "provisioned_w": provisioned_w(pools, plan.site),
-        "max_rate_rps": low * workload.traffic.rate_rps,
-        **replayed(1, headroom=False),
+        "max_rate_rps": max(most_growth(plan, pools), 1) * pools[0].workload.traffic.rate_rps,
+        **latencies([replay(pool, headroom=False) for pool in pools]),
     }

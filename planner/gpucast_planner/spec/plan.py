@@ -39,6 +39,8 @@ OBJECTIVES = ("dollars", "watts", "carbon")
 
 Progress = Callable[[str, int, int], None]
 """Takes a step's name, and how many of how many parts of it are done."""
+Export = Callable[[dict[str, str]], None]
+"""Takes the files that deploy a plan, by their paths."""
 
 _Item = TypeVar("_Item")
 _COUNT = Field(type="integer", help="", minimum=0, maximum=MAX_GPUS)
@@ -103,12 +105,13 @@ class Plan:
         folder: Path = Path(),
         progress: Progress | None = None,
         ray_address: str | None = None,
+        export: Export | None = None,
     ) -> None:
         if isinstance(document, Mapping) and type(version := document.get("version")) is int:
             check_version(version, FORMAT_VERSION, "The plan", "version")
         self.given = declared(Document, document, "")
         self.document, self.predictor, self.folder = document, predictor, folder
-        self.ray_address = ray_address
+        self.ray_address, self.export = ray_address, export
         self.site = declared(Site, self.given.site, "site")
         self.notices: list[Notice] = []
         self.assumptions: list[str] = []

@@ -2,14 +2,16 @@
 
 from flask import Flask, Response
 
+from gpucast_data.io.folders import zipped
 from gpucast_data.io.json_text import decode_json, encode_json
 from gpucast_data.schema.json_schema import Schema, schema_of
 from gpucast_models.predictor import Predictor
-from gpucast_planner.plans.kinds import KINDS, answer_plan
+from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
 from gpucast_service.context import ServiceContext
 from gpucast_service.json_io import body_bytes, encoded_response
-from gpucast_service.schemas import named, operation
+from gpucast_service.schemas import content, named, operation
 
+_ZIP = "application/zip"
 _EXAMPLE = {
     "model": "meta-llama/Llama-3.1-8B",
     "traffic": {"rate_rps": 2, "input_tokens": 1000, "output_tokens": 200},
@@ -22,12 +24,24 @@ def register(app: Flask, context: ServiceContext) -> None:
     def plan(kind: str) -> Response:
         return encoded_response(context.plan(_answer_body, kind, body_bytes()))
 
+    def export(kind: str) -> Response:
+        return Response(context.plan(_export_body, kind, body_bytes()), mimetype=_ZIP)
+
+    for kind in EXPORTING:
+        rule = f"/v1/plan/{kind}/export"
+        app.add_url_rule(rule, f"export_{kind}", export, methods=["POST"], defaults={"kind": kind})
     for kind in KINDS:
         app.add_url_rule(f"/v1/plan/{kind}", f"plan_{kind}", plan, methods=["POST"], defaults={"kind": kind})
 
 
 def _answer_body(predictor: Predictor, kind: str, body: bytearray) -> bytes:
     return encode_json(answer_plan(kind, decode_json(body, "body"), predictor))
+
+
+def _export_body(predictor: Predictor, kind: str, body: bytearray) -> bytes:
+    files: dict[str, str] = {}
+    answer_plan(kind, decode_json(body, "body"), predictor, export=files.update)
+    return zipped(files)
 
 
 def paths() -> dict[str, Schema]:
@@ -39,4 +53,8 @@ def paths() -> dict[str, Schema]:
     }
     for kind in ("search", "fleet"):
         found[f"/v1/plan/{kind}"]["post"]["requestBody"]["content"]["application/json"]["example"] = _EXAMPLE
+    for kind in EXPORTING:
+        summary = f"The files that deploy a {kind} plan"
+        found[f"/v1/plan/{kind}/export"] = path = operation(f"export_{kind}", summary, {}, named("Plan"))
+        path["post"]["responses"]["200"] = content(summary, {"type": "string", "format": "binary"}, _ZIP)
     return found

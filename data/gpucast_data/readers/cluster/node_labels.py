@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
-from gpucast_data.gpus import gpus_named
+from gpucast_data.gpus import Gpu, gpus_named
 from gpucast_data.gpus.variants import gpu_of_instance, narrowed, with_memory
 from gpucast_data.schema.errors import InputError
 
@@ -39,6 +39,35 @@ _AMD_DEVICES = {
     **dict.fromkeys(("75a3", "75b3"), "mi355x"),
 }
 _AMD_COUNTS = {f"beta.amd.com/gpu.device-id.{device}": name for device, name in _AMD_DEVICES.items()}
+# What NVIDIA's GPU Feature Discovery calls the cards that clusters commonly have.
+_PRODUCTS = {
+    "t4": "Tesla-T4",
+    **{name: f"NVIDIA-{name.upper()}" for name in ("a10", "a10g", "a30", "a40", "l4", "l20", "l40", "l40s")},
+    **{name: f"NVIDIA-{name.upper()}" for name in ("h20", "h100-nvl", "h200-nvl", "gb200", "gb300")},
+    **{f"{name}-sxm": f"NVIDIA-{name.upper()}" for name in ("h200", "h800", "b200")},
+    **{f"rtx-{card}": f"NVIDIA-GeForce-RTX-{card}" for card in (3090, 4090, 5090)},
+    "a100-sxm-80gb": "NVIDIA-A100-SXM4-80GB",
+    "a100-sxm-40gb": "NVIDIA-A100-SXM4-40GB",
+    "a100-pcie-80gb": "NVIDIA-A100-80GB-PCIe",
+    "a100-pcie-40gb": "NVIDIA-A100-PCIE-40GB",
+    "h100-sxm": "NVIDIA-H100-80GB-HBM3",
+    "h100-pcie": "NVIDIA-H100-PCIe",
+    "gh200": "NVIDIA-GH200-480GB",
+    "b300-sxm": "NVIDIA-B300-SXM6-AC",
+    "rtx-a6000": "NVIDIA-RTX-A6000",
+    "rtx-6000-ada": "NVIDIA-RTX-6000-Ada-Generation",
+    "rtx-pro-6000-server": "NVIDIA-RTX-PRO-6000-Blackwell-Server-Edition",
+}
+
+
+def labels_for(gpu: Gpu, *, is_shared: bool = False) -> dict[str, str]:
+    """What selects the nodes of a GPU. One whose label we do not know gets a label for the user to set."""
+    card = gpu.parent or gpu.name
+    if card in _PRODUCTS:
+        return {f"{_NVIDIA}gpu.product": _PRODUCTS[card] + "-SHARED" * is_shared}
+    if device := next((device for device, names in _AMD_DEVICES.items() if card in names.split("/")), None):
+        return {"amd.com/gpu.device-id": device}
+    return {"gpucast/gpu": re.sub(r"[^A-Za-z0-9]+", "-", card)[:63].strip("-")}
 
 
 class LabelledFields(TypedDict):
