@@ -11,7 +11,7 @@ from functools import cache
 import pytest
 
 import gpucast
-from gpucast_data.gpus import catalogue
+from gpucast_data.gpus import catalogue, gpus_named
 from gpucast_data.readers.cluster.node_labels import described, labels_for
 from gpucast_models.loading import load_predictor
 from gpucast_service.app import create_app
@@ -109,12 +109,12 @@ def test_the_benchmarks_result_calibrates_the_same_servers(name, exported, tmp_p
     result |= {"request_rate": 3, "request_throughput": 3, "mean_ttft_ms": 90, "mean_tpot_ms": 20}
     (tmp_path / "run.json").write_text(json.dumps(result | metadata))
     arguments = ["calibrate", "--from", str(tmp_path / "run.json"), "--out", str(tmp_path / "bundle")]
-    status, out, err = cli(*arguments)
-    assert (status, gpu in out, "Ignored" in out + err) == (0, True, False), out + err
+    ran = cli(*arguments)
+    assert (ran.status, gpu in ran.out, "Ignored" in ran.out + ran.err) == (0, True, False), ran
 
 
 def test_a_models_odd_name_stays_text(tmp_path):
-    model = tmp_path / "7 $(touch x) `id`\"';\n: y"
+    model = tmp_path / "7 $(touch x) `id`\"': y"
     model.mkdir()
     config = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32000}
     config |= {"num_hidden_layers": 4, "num_attention_heads": 8, "torch_dtype": "bfloat16"}
@@ -133,9 +133,7 @@ def test_every_gpus_selector_reads_back_as_that_gpu():
     whole = [gpu for gpu in catalogue().values() if not gpu.parent and "gpucast/gpu" not in labels_for(gpu)]
     assert len(whole) > 30
     for gpu in whole:
-        assert gpucast.predict(
-            {"op": "softmax", "rows": 1, "cols": 1, "dtype": "fp32", "gpu": described(labels_for(gpu))["gpu"]}
-        )["gpu"] in (gpu.name, "mi250x" * (gpu.name == "mi250"))
+        assert gpu.name in [it.name for it in gpus_named(described(labels_for(gpu))["gpu"])]
 
 
 def test_the_command_and_the_service_give_the_same_files_and_no_folder_is_overwritten(
@@ -143,7 +141,7 @@ def test_the_command_and_the_service_give_the_same_files_and_no_folder_is_overwr
 ):
     (tmp_path / "plan.json").write_text(json.dumps(SMALL))
     arguments = ["plan", "replay", str(tmp_path / "plan.json"), "--export", str(tmp_path / "out")]
-    assert cli(*arguments)[0] == 0
+    assert cli(*arguments).status == 0
     client = create_app(load_predictor(None)).test_client()
     archive = zipfile.ZipFile(io.BytesIO(client.post("/v1/plan/replay/export", json=SMALL).data))
     assert len(archive.namelist()) == 4

@@ -65,7 +65,7 @@ def labels_for(gpu: Gpu, *, is_shared: bool = False) -> dict[str, str]:
     card = gpu.parent or gpu.name
     if card in _PRODUCTS:
         return {f"{_NVIDIA}gpu.product": _PRODUCTS[card] + "-SHARED" * is_shared}
-    if device := next((device for device, names in _AMD_DEVICES.items() if card in names.split("/")), None):
+    if device := next((device for device, names in _AMD_DEVICES.items() if card == names), None):
         return {"amd.com/gpu.device-id": device}
     return {"gpucast/gpu": re.sub(r"[^A-Za-z0-9]+", "-", card)[:63].strip("-")}
 
