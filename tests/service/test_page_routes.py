@@ -29,6 +29,12 @@ def compared(client, workload, **more):
     return response.json
 
 
+def test_fine_tunings_fields_get_pythons_answer(client, predictor):
+    job = TRAINING | {"gpu": "l40s", "lora_rank": 8, "lora_targets": ["q_proj"], "dtype": "nf4", "epochs": 2}
+    job |= {"dataset_size": 999, "fused_loss": True, "mixed_precision": True, "optimizer": "paged_adamw_8bit"}
+    assert client.post("/v1/predict", json=job).json == predictor.predict(job)
+
+
 def test_the_page_may_load_only_its_own_files(client):
     with client.get("/") as page:
         policy = page.headers["Content-Security-Policy"]

@@ -148,6 +148,7 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
                 "coverage": rounded(own["covered"].mean()),
             }
             for gpu, own in [("all", errors), *errors.groupby("gpu")]
+            if len(own)
         }
         if reading == "runtime_ms":
             scores["unseen_labs"] = _lab_scores(errors, held_out(time.predict, rows["source"]), given)
