@@ -42,13 +42,12 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
     series = sorted({one.forest_name for family in bundle.families.values() for one in family.series})
     scores = {
         "unseen_lab": {f"{op} {lab}": _score(group) for (op, lab), group in rows.groupby(["op", "lab"])},
+        "by_gpu": {str(op): _by_gpu(of_op, _evenly(of_op)) for op, of_op in rows.groupby("op")},
         "all": _score(_evenly(rows)),
         "not_scored": len(every) - len(rows),
     }
     if len(chunks := every[every["chunk"]]):
-        scores["chunks"] = {"all": _score(chunks)} | {
-            str(gpu): _score(of) for gpu, of in chunks.groupby("gpu")
-        }
+        scores["chunks"] = _by_gpu(chunks, chunks)
     return PART.make(
         {"intervals": intervals | {OTHER_OPS: _intervals(rows)}, "series": series}, scores=scores
     )
@@ -93,6 +92,10 @@ def _covered(others: pd.DataFrame, rows: pd.DataFrame) -> Mask:
         ends = by_runtime(*_intervals(alike if len(alike) else others), of_op["runtime_ms"].to_numpy())
         covered[of_op.index] |= ends.covers(errors_in(of_op, "runtime_ms"))
     return covered.to_numpy()
+
+
+def _by_gpu(rows: pd.DataFrame, together: pd.DataFrame) -> dict[str, object]:
+    return {"all": _score(together)} | {str(gpu): _score(own) for gpu, own in rows.groupby("gpu")}
 
 
 def _score(rows: pd.DataFrame) -> dict[str, object]:
