@@ -18,6 +18,7 @@ from gpucast_planner.spec.serving import Settings
 
 _DRAFTING: Settings = {"speculative_tokens": 2, "acceptance_rate": 0.7}
 _FINALISTS = 2
+_ROUGHLY = 0.04
 
 
 def alternatives(plan: Plan, service: Service, pools: Sequence[Pool]) -> list[Alternative]:
@@ -53,7 +54,9 @@ def _changes(
         options = [replace(one, confidence=main.confidence) for one in options]
         options = [one for one in options if sizes.replica_cost(one) < ceiling]
         splitting = Splitting([one for one in options if one.can_split and splits])
-        plain = [partial(sizes.plain, option) for option in sizes.by_promise(options)[:_FINALISTS]]
+        plain = [
+            partial(sizes.plain, option, within=_ROUGHLY) for option in sizes.by_promise(options)[:_FINALISTS]
+        ]
         return [*plain, *split_candidates(sizes, splitting, options, ceiling)[:_FINALISTS]]
 
     changes = [*untried_settings(main, serving.settings[-1])]
