@@ -108,7 +108,8 @@ def plan_search(plan: Plan, wide: bool = True) -> SearchPlan:
 def _alternatives(plan: Plan, slo: Slo, load: Mapping[str, int], chosen: Option) -> Iterator[Alternative]:
     """By the closed form, for one replica of the choice: as it is, and on half the GPUs if it shrinks."""
     server, model = chosen.deployment.server, chosen.deployment.model
-    given = serving_of(plan, plan.only_service).settings[-1]
+    # Another engine's kernels would take as long to load as the whole search takes.
+    given = {"backend": server.backend, **serving_of(plan, plan.only_service).settings[-1]}
 
     def cost(settings: Settings) -> tuple[float, int]:
         with suppress(InputError):
@@ -305,6 +306,9 @@ class _Table:
             if (ms := getattr(self.rows, name)[best]) > limit_ms
         }
         message = f"No configuration meets the SLO. {' '.join(missed.values())}"
+        given = serving_of(self._plan, self._plan.only_service).settings[-1]
+        if {"dtype": "fp8"} in (change for _, change in untried_settings(self.kind(best).option, given)):
+            message += " FP8 weights were not tried: add `dtype: fp8` under serving."
         return InputError(f"slo.{next(iter(missed))}", message, "slo_unreachable")
 
 
