@@ -8,7 +8,7 @@ from gpucast_data.workloads.prefill_pool import Phase as Phase
 
 
 class ExplainedPlan(Warned):
-    headline: NotRequired[Annotated[list[str], "The answer in a few sentences."]]
+    headline: Annotated[list[str], "The answer in a few sentences."]
     assumptions: list[str]
 
 
@@ -260,7 +260,7 @@ class TrainingChoice(TrainingPoint, Priced):
 class SearchPlan(PlanAnswer):
     plan: Literal["search"]
     configurations: int
-    alternatives: NotRequired[Annotated[list[Alternative], "For serving."]]
+    alternatives: Annotated[list[Alternative], "Empty for training."]
     choice: ServingChoice | TrainingChoice
     front: list[ServingFrontPoint] | list[TrainingFrontPoint]
 

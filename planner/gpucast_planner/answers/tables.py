@@ -18,7 +18,7 @@ class PlanTables(TypedDict):
 
 class SearchTables(PlanTables):
     front: "DataFrame"
-    alternatives: NotRequired["DataFrame"]
+    alternatives: "DataFrame"
 
 
 class ReplayTables(PlanTables):

@@ -81,6 +81,7 @@ def plan_from_throughputs(document: object) -> MeasuredFleetPlan:
         "saving": 1 - usd_per_hour / alone[best] if best else None,
         "solver_gap": mix.gap,
         "replay": None,
+        "headline": [],
         "assumptions": [
             "Throughputs are the file's own. It has no latencies or lengths, so nothing was replayed."
         ],

@@ -160,7 +160,7 @@ def _screened(
         )
 
     prefills.sort(key=promise)
-    counts = (serving.prefill and serving.prefill.replicas, serving.replicas)
+    counts = (serving.prefill.replicas if serving.prefill else None, serving.replicas)
     for option in plan.counting("Searching", within):
         if not splitting.is_required:
             yield _Kind(option), loops[option].whole(replicas)
@@ -184,7 +184,7 @@ class _Table:
         self.cost = _cost(plan, rows)
 
     def kind(self, at: int) -> _Kind:
-        return self._kinds[self._group[at]]
+        return self._kinds[int(self._group[at])]
 
     def choice(self) -> tuple[int, LlmInferenceAnswer]:
         """The cheapest row that meets the SLO, once it has been judged."""
@@ -238,7 +238,7 @@ class _Table:
     def point(self, at: int) -> ServingPoint:
         rows, (option, prefill) = self.rows, self.kind(at)
         point: ServingPoint = {
-            **option.to_json(),
+            **option.to_json(),  # type: ignore[typeddict-item]
             "replicas": int(rows.replicas[at]),
             "batch": int(rows.batch[at]),
             "ttft_ms": float(rows.ttft_ms[at]),
@@ -248,7 +248,7 @@ class _Table:
             "joules_per_token": float(rows.joules_per_token[at]),
         }
         if prefill:
-            point["prefill"] = {**prefill.to_json(), "replicas": int(rows.prefill_replicas[at])}
+            point["prefill"] = {**prefill.to_json(), "replicas": int(rows.prefill_replicas[at])}  # type: ignore[typeddict-item]
         return point
 
     def query(self, at: int) -> dict[str, object]:

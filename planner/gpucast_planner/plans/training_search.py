@@ -109,6 +109,7 @@ def search_training(plan: Plan) -> SearchPlan:
         "configurations": len(rows),
         "choice": choice,
         "front": front,
+        "alternatives": [],
         **plan.explanation(),
     }
 

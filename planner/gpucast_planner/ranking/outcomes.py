@@ -137,7 +137,7 @@ class Answered:
     def setup(self) -> Setup | None:
         if not self.fitted or self.obstacle:
             return None
-        return setup_of(self.fitted, self.answer, self.price and self.price.usd_per_gpu_hour)
+        return setup_of(self.fitted, self.answer, self.price.usd_per_gpu_hour if self.price else None)
 
     def _lack_of_memory(self) -> str | None:
         parts = self.candidate.shared_by if self.candidate.sharing == "mps" else 1

@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucast_data.fields import fields_of
+from gpucast_data.kernels.base import Value
 from gpucast_data.workloads.llm_inference import LlmInference, LlmServer
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm_serving.loads import (
@@ -50,7 +52,7 @@ class Room(NamedTuple):
     wall_w: float
     replica_w: Mapping[Option, float]
 
-    def holds(self, *pools: tuple[Option, Floats | int]) -> Floats:
+    def holds(self, *pools: tuple[Option, Value]) -> NDArray[np.bool_]:
         fits = sum(self.replica_w[option] * count for option, count in pools) <= self.wall_w * (1 + 1e-9)
         for name, most in self.gpus.items():
             fits &= sum(option.gpus * count for option, count in pools if option.gpu.name == name) <= most

@@ -139,4 +139,4 @@ class Mixer:
         return self._by_input(bucket_loads(self._workload, self.sizes.capacity(option, "both").rate_rps))
 
     def _by_input(self, by_bucket: Floats) -> Floats:
-        return np.bincount(self._workload.input_classes, by_bucket)
+        return np.bincount(self._workload.input_classes, by_bucket).astype(np.float64)

@@ -80,7 +80,7 @@ class WorkloadSearch:
 
     def _mixes(self, gpus: Collection[str], plain: list[Pool] | None, ceiling: float) -> Iterator[Candidate]:
         """Those of one or two types of GPU, the cheapest first."""
-        mixer, sizes, found = self.mixer, self.sizes, {}
+        mixer, sizes, found = self.mixer, self.sizes, dict[tuple[Pool, ...], float]()
         hope = (
             min(_LOADS)
             * LEAST_CORRECTION

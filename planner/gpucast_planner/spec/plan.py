@@ -121,8 +121,9 @@ class Plan:
         self.notices.append(Notice(code, text))
 
     def explanation(self) -> PlanAnswer:
-        """What ends every answer. Call it once all else is worked out."""
+        """What ends every answer. Call it last. The headline is written from the whole answer."""
         return {
+            "headline": [],
             "model_version": self.predictor.model_version,
             "assumptions": list(dict.fromkeys(self.assumptions)),
             **warned(self.notices),
