@@ -1,4 +1,8 @@
-"""Who may call what, from which site's page, and how often."""
+"""Who may call what, from which site's page, and how often.
+
+``Sec-Fetch-Site`` says whether a POST came from another origin, or else ``Origin`` must match ``Host`` or
+``X-Forwarded-Host``. Tokens have no option, as anyone on the machine can read a command line.
+"""
 
 import hashlib
 import ipaddress

@@ -1,4 +1,7 @@
-"""AIConfigurator's kernel tables: ``data/<system>/<family>/<backend>/<version>/<table>_perf.parquet``."""
+"""AIConfigurator's kernel tables: ``data/<system>/<family>/<backend>/<version>/<table>_perf.parquet``.
+
+The SGLang GEMM and attention tables of the B300 are copies of the GB300's. Both GPUs keep them.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

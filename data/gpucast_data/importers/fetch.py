@@ -1,4 +1,9 @@
-"""Download the public sources from pinned commits, checking each file against its SHA-256."""
+"""Download the public sources from pinned commits, checking each file against its SHA-256.
+
+The digests are of the copy that the shipped models were trained on, without its gzip. Of the 362
+AIConfigurator files, 309 are identical to those in the ``aiconfigurator-core`` 0.12.0 wheel, 18 differ and 35
+are not in it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files

@@ -1,4 +1,8 @@
-"""NeuSight's operator tables: eager PyTorch in FP32, one CSV file per operator and GPU."""
+"""NeuSight's operator tables: eager PyTorch in FP32, one CSV file per operator and GPU.
+
+The tile that the library chose is in ``kernel_name``. Every convolution is 3 by 3 with stride 1, and many ran
+Winograd kernels, which do fewer multiplies than the count.
+"""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""PipeWeave's block-scaled FP8 GEMMs and its collectives."""
+"""PipeWeave's block-scaled FP8 GEMMs and its collectives.
+
+Upstream does not say how they were timed. No collective crosses nodes. The H100 all-reduces ran on a node of
+four GPUs, where a large one between two reaches 117 GB/s, against about 290 GB/s in AIConfigurator's node of
+eight.
+"""
 
 from pathlib import Path
 

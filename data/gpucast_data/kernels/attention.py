@@ -90,6 +90,7 @@ class Attention(Sequential):
     op = "attention"
     dtypes = (*FLOAT_DTYPES, "fp8")
     site = ("heads", "kv_heads", "head_dim")
+    # Searching these too, as the doublings are, takes twelve times as long.
     smoothed = (Doubling(("heads", "kv_heads")), *each("heads", "head_dim"))
     variant_name = "kv_dtype"
     rules = (

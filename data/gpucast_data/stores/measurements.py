@@ -1,4 +1,7 @@
-"""The measurement schema. A frame holds one op: that op's query fields, then the common columns."""
+"""The measurement schema. A frame holds one op: that op's query fields, then the common columns.
+
+Rows of the op ``mlir`` hold the program's ``text`` and its ``entry``.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -30,18 +33,18 @@ _Int16 = Annotated[int | None, "Int16"]
 
 
 class Measurement(TypedDict, total=False):
-    """A row's columns beside its kernel's fields. docs/data.md defines each.
+    """A row's columns beside its kernel's fields. docs/data.md defines those that users give.
 
     A column added later must be nullable. Older parts then read as null and the version stays.
     """
 
     op: _Text
     gpu: _Text
-    gpu_spec: _Text
+    gpu_spec: _Text  # The whole spec sheet as JSON. Null for a catalogue GPU.
     dtype: _Text
     backend: _Text
-    power_limit_w: _Float64
-    sm_clock_mhz: _Float64
+    power_limit_w: _Float64  # In the collector's rows, the limit in force.
+    sm_clock_mhz: _Float64  # In the collector's rows, set only if a lock held the clock low.
     runtime_ms: Annotated[float, "float64"]
     power_w: _Float64
     memory_bytes: _Float64
@@ -57,28 +60,28 @@ class Measurement(TypedDict, total=False):
     num_warps: _Int16
     num_stages: _Int16
     # Only the collector records the rest.
-    energy_j: _Float64
-    loop_runtime_ms: _Float64
-    idle_power_w: _Float32
-    power_source: _Text
-    spread: _Float32
-    samples: _Int32
-    output_error: _Float32
-    reserved_bytes: _Float64
-    device_memory_bytes: _Float64
-    utilization: _Float32
-    observed_clock_mhz: _Float32
-    temperature_c: _Float32
-    clock_reasons: _Text
-    other_processes: _Int16
-    disturbance: _Text
-    missing: _Text
+    energy_j: _Float64  # power_w times loop_runtime_ms.
+    loop_runtime_ms: _Float64  # The time of a call in the loop that power_w was read in.
+    idle_power_w: _Float32  # With a context open and no kernel.
+    power_source: _Text  # energy_counter, instant or power_usage.
+    spread: _Float32  # The interquartile range of the timings over their median.
+    samples: _Int32  # The number of timings.
+    output_error: _Float32  # The output's relative distance from its reference.
+    reserved_bytes: _Float64  # memory_bytes with the allocator's cache.
+    device_memory_bytes: _Float64  # All that NVML counts, with the context.
+    utilization: _Float32  # The share of the power loop in which any kernel ran.
+    observed_clock_mhz: _Float32  # The mean SM clock while timing.
+    temperature_c: _Float32  # The peak.
+    clock_reasons: _Text  # Why the clock was held down.
+    other_processes: _Int16  # Other compute processes on the GPU.
+    disturbance: _Text  # throttled, other_process or both. Nothing learns from such a row.
+    missing: _Text  # Why each null reading is null.
     device_name: _Text
     gpu_uuid: _Text
     driver_version: _Text
     cuda_version: _Text
-    case_id: _Text
-    measured_at: _Text
+    case_id: _Text  # What a rerun recognises the case by.
+    measured_at: _Text  # In UTC.
 
 
 _COMMON_COLUMNS = {name: hint.__metadata__[0] for name, hint in Measurement.__annotations__.items()}

@@ -1,4 +1,11 @@
-"""Bind a bundle's evidence to compiled code, once for each kind of kernel, GPU, dtype and backend."""
+"""Bind a bundle's evidence to compiled code, once for each kind of kernel, GPU, dtype and backend.
+
+The laws are bounds on a route. A GPU is better if it equals or beats another of its vendor in peak rates,
+bandwidth, SMs, link and power limit. An unmeasured GPU is held between the measured ones above and below it.
+Of two measured with the same library, the better is held to 5% over the other. A prefill takes at least the
+time of one new token on the same cache, and a decode of 2 to 8 at most that of a prefill of 9. A calibration
+multiplies the bounded answer.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

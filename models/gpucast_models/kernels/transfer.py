@@ -1,4 +1,7 @@
-"""The rates of a GPU that nobody measured, from the GPUs that were."""
+"""The rates of a GPU that nobody measured, from the GPUs that were.
+
+They are a mean, weighted by architecture, class of die, vendor, and watts and bandwidth for their size.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Run MLflow's UI on loopback, and stop it with everything that it started."""
+"""Run MLflow's UI on loopback, and stop it with everything that it started.
+
+MLflow 3.18's Assistant panel may print an ``is_auth_enabled`` traceback as a page loads. The runs still show.
+"""
 
 import os
 import signal

@@ -1,4 +1,7 @@
-"""How wrong the answers were: daily tallies of the errors, and the report from them."""
+"""How wrong the answers were: daily tallies of the errors, and the report from them.
+
+Reports read only the tallies, so their time does not grow with the history.
+"""
 
 import math
 import time
