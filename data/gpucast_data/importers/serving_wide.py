@@ -31,9 +31,9 @@ def _data_parallel(row: Columns) -> PublicRun:
     tp, dp, expert_tp, ep = (row[f"{name}_size"] for name in ("tp", "attention_dp", "moe_tp", "moe_ep"))
     split, rule = {"tp": tp, "dp": dp, "ep": ep}, "Its parallel sizes were multiplied twice."
     if tp == dp:
-        split = {"dp": dp, "ep": dp}
+        split = {"tp": 1, "dp": dp, "ep": dp}
     elif expert_tp == ep:
-        split = {"dp": ep, "ep": ep}
+        split = {"tp": 1, "dp": ep, "ep": ep}
     else:
         rule = ""
     return _silicon_run(row | {"model_path": row["base"]}, split, row["concurrency"], rule)
