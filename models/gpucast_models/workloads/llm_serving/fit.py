@@ -141,8 +141,9 @@ def _by_source(errors: pd.DataFrame, name: str) -> dict[str, ServingScore]:
 
 
 def _with_configs(runs: Sequence[PublicRun]) -> list[PublicRun]:
-    known = {name: _is_known(name) for name in {each.run.query["model"] for each in runs}}
-    return [each for each in runs if known[each.run.query["model"]]]
+    names = {model for each in runs if isinstance(model := each.run.query["model"], str)}
+    unknown = [name for name in names if not _is_known(name)]
+    return [each for each in runs if each.run.query["model"] not in unknown]
 
 
 def _is_known(model: str) -> bool:
