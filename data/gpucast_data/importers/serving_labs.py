@@ -21,12 +21,13 @@ _FLAGS = {
     "dp": r"--dp|--dp-size",
     "ep": r"--ep[-_]size",
     "max_batched_tokens": r"--max-num-batched-tokens|--max_num_tokens",
-    "gpu_memory_utilization": r"--gpu-memory-utilization",
+    "gpu_memory_utilization": r"--gpu-memory-utilization|--mem-fraction-static",
 }
 _ENGINES = {"sglang": "sglang", "trtllm-serve": "trtllm", "vllm serve": "vllm"}
 _CHECKPOINT = re.compile(r"(?:serve|--model|--model-path) +(\S+)")
 # By a checkpoint's name. Qwen's FP8 has a scale for each block of weights.
 _DTYPES = {r"AWQ": "int4", r"^Qwen/.*FP8": "fp8_block", r"FP8": "fp8", r"MXFP4": "mxfp4"}
+_UNEQUAL = "Its lengths are ShareGPT's, which are very unequal, and only their means are given."
 _WITHOUT_GRAPHS = re.compile(r"--enforce-eager|--disable-cuda-graph")
 
 
@@ -55,7 +56,7 @@ def _gpustack(row: Columns) -> PublicRun | LeftOut:
         return LeftOut("gpustack", "Its command names another model than its page does.")
     backend = next(name for word, name in _ENGINES.items() if word in command)
     query = _server(checkpoint, row["gpu"], backend, command)
-    return PublicRun("gpustack", Run(query | _load(row), timings(row)))
+    return PublicRun("gpustack", Run(query | _load(row), timings(row)), set_aside=_UNEQUAL)
 
 
 def _server(checkpoint: str, gpu: str, backend: str, command: str) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """What the tables of served models have in common: their models' names and their engines' settings."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +12,27 @@ from gpucast_data.gpus import resolve_gpu
 from gpucast_data.importers.source import Columns, csv_files, gpu_name
 from gpucast_data.stores.runs import Run
 
+SHARED_LABS = {
+    "inferencemax": "semianalysis",
+    "inferencex": "semianalysis",
+    "aiconfigurator": "nvidia",
+    "tensorrt-llm": "nvidia",
+}
+"""Each other source has a lab to itself."""
 BENCHMARK_ROUNDS = 10
 """The requests that each of InferenceMAX's clients sends. It is assumed where a table does not say."""
 _TIMINGS = ("ttft_ms", "tpot_ms", "output_tokens_per_s")
 # Most tables do not record an engine's limits, so a run of vLLM has those that its releases of the day had.
 _VLLM_SHARE, _VLLM_MOST_STEP_TOKENS = 0.9, 8192
-# From InferenceX's launch script for an H200.
-_SCRIPTED_SHARES = {"MiniMaxAI/MiniMax-M2.5": 0.95}
+# What SemiAnalysis's launch scripts set and its tables leave out, by "source model gpu engine".
+_SCRIPTED: dict[str, dict[str, object]] = {
+    r"MiniMax.* h200": {"gpu_memory_utilization": 0.95},
+    r"MiniMax.* b[23]00": {"kv_dtype": "fp8"},
+    r"inferencex .*gpt-oss.* b200": {"kv_dtype": "fp8"},
+    r"inferencex .*gpt-oss.* trtllm": {"max_batched_tokens": 20_000},
+    r"DeepSeek.* (g?b[23]00|\S+ trtllm)": {"kv_dtype": "fp8"},
+    r"Llama.* mi3": {"kv_dtype": "fp8", "gpu_memory_utilization": 0.94, "max_batched_tokens": 131_072},
+}
 
 _GLM_AIR = {
     "model_type": "glm4_moe",
@@ -88,6 +103,8 @@ class PublicRun(NamedTuple):
     run: Run
     rule: str = ""
     """How the row was read otherwise than it stands."""
+    set_aside: str = ""
+    """Why nothing is learned from it. It is scored all the same."""
 
 
 class LeftOut(NamedTuple):
@@ -112,8 +129,15 @@ def server_query(checkpoint: str, gpu: str, backend: str = "vllm") -> dict[str, 
     if backend != "vllm":
         return query
     tokens = min(PROFILES[backend].default_limits(resolve_gpu(gpu)[0]).tokens, _VLLM_MOST_STEP_TOKENS)
-    share = _SCRIPTED_SHARES.get(checkpoint, _VLLM_SHARE)
-    return query | {"gpu_memory_utilization": share, "max_batched_tokens": tokens}
+    return query | {"gpu_memory_utilization": _VLLM_SHARE, "max_batched_tokens": tokens}
+
+
+def as_scripted(source: str, query: dict[str, object]) -> dict[str, object]:
+    words = f"{source} {query['model']} {query['gpu']} {query['backend']}"
+    for pattern, settings in _SCRIPTED.items() if SHARED_LABS.get(source) == "semianalysis" else ():
+        if re.search(pattern, words):
+            query = query | settings
+    return query
 
 
 def closed_loop(row: Columns, rounds: float = BENCHMARK_ROUNDS) -> dict[str, object]:

@@ -8,6 +8,7 @@ from gpucast_data.importers.serving_labs import lab_runs
 from gpucast_data.importers.serving_rows import (
     LeftOut,
     PublicRun,
+    as_scripted,
     closed_loop,
     server_query,
     table_rows,
@@ -18,18 +19,13 @@ from gpucast_data.importers.source import Columns
 from gpucast_data.io.formatting import GIB
 from gpucast_data.stores.runs import Run
 
-SHARED_LABS = {
-    "inferencemax": "semianalysis",
-    "inferencex": "semianalysis",
-    "aiconfigurator": "nvidia",
-    "tensorrt-llm": "nvidia",
-}
-"""Each other source has a lab to itself."""
 # "Thousands of requests queued at once."
 _SATURATING_CLIENTS = 4096
 # ML.ENERGY gives no input lengths. These are rough means for its text tasks.
 _TASK_INPUT_TOKENS = {"gpqa": 256, "lm-arena-chat": 512, "sourcegraph-fim": 2048}
 _STEADY_STATE_REQUESTS = 1000
+_EARLY_ROCM = "It ran on vLLM's port of 2024, whose steps take 9 ms whatever the model and tp."
+_STALLED = "Its sweep's lightest load ran under half as fast as the same model's on another task."
 _NAMED_DTYPES = {"w4a16": "int4", "w8a8": "int8", "fp8-dynamic": "fp8"}
 
 
@@ -61,17 +57,15 @@ def _nvidia_run(row: Columns) -> PublicRun:
         "batching": "static" if row["mode"] == "static_batch" else "continuous",
         "equal_lengths": row["source"] == "aiconfigurator",
     }
-    return PublicRun(row["source"], Run(query, timings(row)))
+    return PublicRun(row["source"], Run(as_scripted(row["source"], query), timings(row)))
 
 
 def _amd_closed_loop(row: Columns) -> PublicRun:
     query = server_query(row["base"], row["gpu"], row["framework"]) | closed_loop(row)
-    query |= {
-        "tp": row["tp"],
-        "dtype": "mxfp4" if row["dtype"] == "fp4" else row["dtype"],
-        "kv_dtype": "fp8" if "FP8-KV" in row["model"] else None,
-    }
-    return PublicRun("inferencemax", Run(query, timings(row)))
+    # AMD's own 4-bit checkpoints have 4-bit activations too.
+    four_bit = "mxfp4_fp4" if row["model"].startswith("amd/") else "mxfp4"
+    query |= {"tp": row["tp"], "dtype": four_bit if row["dtype"] == "fp4" else row["dtype"]}
+    return PublicRun("inferencemax", Run(as_scripted("inferencemax", query), timings(row)))
 
 
 def _amd_batch(row: Columns) -> PublicRun:
@@ -84,13 +78,16 @@ def _amd_batch(row: Columns) -> PublicRun:
         "output_tokens": length,
     }
     readings = {"output_tokens_per_s": batch * length / row["Latency"]}
-    return PublicRun("llm-inference-bench", Run(query, readings))
+    return PublicRun("llm-inference-bench", Run(query, readings), set_aside=_EARLY_ROCM)
 
 
 def load_power_runs(paths: Sequence[Path]) -> list[PublicRun]:
     """ML.ENERGY's text tasks, in a steady state. Power is that of one GPU."""
-    runs = []
-    for row in table_rows(paths, "mlenergy", "v3.csv"):
+    runs, rows = [], table_rows(paths, "mlenergy", "v3.csv")
+    lightest_ms: dict[tuple[object, ...], dict[str, float]] = {}
+    for row in sorted(rows, key=lambda row: row["mean_batch"]):
+        lightest_ms.setdefault(_server_of(row), {}).setdefault(row["task"], row.get("median_itl_ms", 0))
+    for row in rows:
         if row["task"] in _TASK_INPUT_TOKENS:
             ranks = row.get("data_parallel", 1)
             query = server_query(row["model"], row["gpu"]) | {
@@ -104,10 +101,16 @@ def load_power_runs(paths: Sequence[Path]) -> list[PublicRun]:
                 "output_tokens": round(row["mean_output_tokens"]),
                 "requests_per_client": _STEADY_STATE_REQUESTS,
             }
-            runs.append(
-                PublicRun("mlenergy", Run(query, {"power_w": row["total_power_w"] / row["num_gpus"]}))
-            )
+            by_task = lightest_ms[_server_of(row)]
+            stalled = by_task[row["task"]] > 2 * min(by_task.values())
+            run = Run(query, {"power_w": row["total_power_w"] / row["num_gpus"]})
+            runs.append(PublicRun("mlenergy", run, set_aside=_STALLED * stalled))
     return runs
+
+
+def _server_of(row: Columns) -> tuple[object, ...]:
+    shape = server_query(row["model"], row["gpu"])["model"]
+    return str(shape), row["gpu"], row["num_gpus"], row["weight_dtype"]
 
 
 def load_memory_runs(paths: Sequence[Path]) -> list[PublicRun]:

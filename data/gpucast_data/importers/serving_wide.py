@@ -7,6 +7,7 @@ from pathlib import Path
 from gpucast_data.importers.serving_rows import (
     LeftOut,
     PublicRun,
+    as_scripted,
     closed_loop,
     server_query,
     table_rows,
@@ -19,6 +20,7 @@ from gpucast_data.stores.runs import Run
 _MEAN_OF_NOMINAL = 0.9
 # How many requests run at once before these runs' queues form shows a 16-bit model, in this share of an H100.
 _LLMD_SHARE = 0.95
+_NODE_GPUS = 8
 
 
 def wide_runs(paths: Sequence[Path]) -> Iterator[PublicRun | LeftOut]:
@@ -49,7 +51,12 @@ def _split(row: Columns) -> PublicRun | LeftOut:
 
     decode = pool("decode")
     clients = row.get("concurrency", row["decode_batch_size"] * decode["replicas"] * decode["dp"])
-    return _silicon_run(row, {**decode, "prefill": pool("prefill")}, clients)
+    prefill, rule = pool("prefill"), ""
+    if row["backend"] == "sglang" and decode["dp"] > _NODE_GPUS and decode["ep"] == 1:
+        # A 32nd of an expert is narrower than a block of its scales. DeepEP sets ep with no flag for it.
+        decode["ep"], prefill["ep"] = decode["dp"], prefill["dp"]
+        rule = "Its experts were dealt out, though it gives an ep of 1."
+    return _silicon_run(row, {**decode, "prefill": prefill}, clients, rule)
 
 
 def _silicon_run(row: Columns, split: Columns, clients: float, rule: str = "") -> PublicRun:
@@ -61,11 +68,9 @@ def _silicon_run(row: Columns, split: Columns, clients: float, rule: str = "") -
     query = server_query(model, row["system"], backend) | split | closed_loop(load)
     # Upstream calls every 4-bit format nvfp4, gpt-oss's too.
     query |= {"dtype": "mxfp4" if "gpt-oss" in model else dtype, "equal_lengths": is_nvidias}
-    # As in InferenceMAX's scripts for DeepSeek.
-    if "DeepSeek" in model and (backend == "trtllm" or not row["system"].startswith("h")):
-        query["kv_dtype"] = "fp8"
+    source = "aiconfigurator" if is_nvidias else "inferencex"
     readings = {"ttft_ms": row["silicon_ttft_ms"], "tpot_ms": row["silicon_tpot_ms"]}
-    return PublicRun("aiconfigurator" if is_nvidias else "inferencex", Run(query, readings), rule)
+    return PublicRun(source, Run(as_scripted(source, query), readings), rule)
 
 
 def _llmd(row: Columns) -> PublicRun:

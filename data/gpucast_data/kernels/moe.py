@@ -77,17 +77,19 @@ class Moe(Kernel):
             memory_bytes=local_experts * expert_bytes + self.tokens * in_and_out + scratch,
         )
 
-    def schedule(self, dtype: Dtype, gpu: Hardware) -> Schedule:
-        local_experts = ceil_div(self.experts, self.ep)
-        width = self.intermediate / self.tp
-        uneven = np.minimum(self.skew, 1)
-        # The busiest of ep GPUs is some deviations above the mean: by chance, and by skew.
-        mean = self._even_rows()
+    def busiest_rows(self) -> Value:
+        """The busiest of ep GPUs is some deviations above the mean: by chance, and by skew."""
+        local_experts, mean = ceil_div(self.experts, self.ep), self._even_rows()
         variance = (
             mean * (1 - 1 / self.tokens) + mean * mean * np.log(self.tokens) * self.skew / 4 / local_experts
         )
-        busiest = mean + uneven * np.sqrt(1.3 * np.log(self.ep) * variance)
-        rows = np.minimum(busiest, self.tokens * np.minimum(local_experts, self.top_k))
+        busiest = mean + np.minimum(self.skew, 1) * np.sqrt(1.3 * np.log(self.ep) * variance)
+        return np.minimum(busiest, self.tokens * np.minimum(local_experts, self.top_k))
+
+    def schedule(self, dtype: Dtype, gpu: Hardware) -> Schedule:
+        local_experts = ceil_div(self.experts, self.ep)
+        width = self.intermediate / self.tp
+        uneven, rows = np.minimum(self.skew, 1), self.busiest_rows()
         even = np.minimum(local_experts, rows)
         scattered = local_experts * (1 - np.exp(-rows / local_experts))
         one_token = np.minimum(even, np.maximum(1, self.top_k / self.ep))

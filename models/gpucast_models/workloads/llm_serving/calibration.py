@@ -41,8 +41,14 @@ class Prepared:
 def prepare(predictor: KernelPredictor, learned: LearnedServing | None, run: Run) -> Prepared:
     asked = parse_as("llm_inference", LlmInference, run.query)
     deployment = Deployment(predictor, asked.gpu, asked.workload, learned, ran=True)
-    load, _, steps = scheduled(deployment, asked.workload)
-    readings = dict(run.readings)
+    readings, decoding = dict(run.readings), None
+    if asked.workload.prefill:
+        # The rest of its readings are the two pools' together, which only the simulator gives.
+        readings = {name: value for name, value in readings.items() if name == "tpot_ms"}
+        if readings and "ttft_ms" in run.readings and not asked.workload.rate_rps:
+            decode_ms = readings["tpot_ms"] * (asked.workload.output_tokens - 1)
+            decoding = max(asked.workload.concurrency * decode_ms / (decode_ms + run.readings["ttft_ms"]), 1)
+    load, _, steps = scheduled(deployment, asked.workload, decoding)
     if asked.workload.power_limit_w or asked.workload.sm_clock_mhz:
         steps, _ = deployment.costed(steps)
         # What is learned is the draw with no cap.
@@ -106,7 +112,7 @@ def _cost(predictor: KernelPredictor, run: Run) -> CostedRun[Prepared]:
     deployment, load = prepared.deployment, prepared.load
     readings = {name: it for name, it in zip(READINGS, prepared.measured, strict=True) if not math.isnan(it)}
     if not readings:
-        message = f"A run needs one of {', '.join(READINGS)} (power_w with no cap)."
+        message = f"A run needs one of {', '.join(READINGS)} (power_w with no cap, tpot_ms with prefill)."
         raise InputError("tpot_ms", message, "missing_field")
     if not deployment.max_concurrency(load.input_tokens + load.output_tokens):
         message = (

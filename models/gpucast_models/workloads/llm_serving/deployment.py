@@ -96,7 +96,9 @@ class Deployment:
         """What each decoding request gains in a step, on average: above 1 with speculative decoding."""
         self.identity = Identity(
             backend=server.backend,
+            vendor=gpu.vendor,
             architecture=gpu.architecture,
+            link=gpu.link,
             gpu=gpu.name + " (spec sheet)" * gpu.custom,
             model=model_key(self.model),
             dtype=self.layout.dtype,

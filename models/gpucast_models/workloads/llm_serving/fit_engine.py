@@ -31,7 +31,8 @@ _KERNELS = " ".join(KERNEL_FACTORS)
 _SMALL_KERNELS = "pointwise layer_ms routing_ms"
 _OVERHEADS = (
     f"{_SMALL_KERNELS} sampling imbalance step_ms sequence_ms static_sequence_ms launch_ms request_ms "
-    "exchange_ms static_split_ms contention_ms prompt_token_ms collisions lockstep_collisions"
+    "exchange_ms static_split_ms contention_ms prompt_token_ms collisions lockstep_collisions cold_ms "
+    "admission_ms"
 )
 _POWER = " ".join(POWER_FACTORS)
 

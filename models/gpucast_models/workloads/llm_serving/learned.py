@@ -21,7 +21,9 @@ class Identity(NamedTuple):
     """What a correction can be tied to."""
 
     backend: str
+    vendor: str
     architecture: str
+    link: str
     gpu: str
     model: str
     dtype: str

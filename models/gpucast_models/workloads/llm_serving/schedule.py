@@ -134,7 +134,9 @@ def timing(load: Load, shapes: Shapes, step_ms: Floats, engine: Engine) -> Timin
     company = others / load.running
     # Of the other clients' prompts, some are ahead of a request's own. The rest interrupt its decoding.
     in_waves = load.equal_lengths * load.prefill_first
-    opening = np.where(in_waves, 1, load.requests_per_client ** -(1 / engine.opening_queue))
+    rounds = np.maximum(load.requests_per_client * load.concurrency / load.running, 1)
+    opening = np.where(in_waves, 1, rounds ** -(1 / engine.opening_queue))
+    start_ms = (engine.cold_ms * company + engine.admission_ms * others / 2) / rounds
     collisions = company * (engine.collisions + load.equal_lengths * engine.lockstep_collisions)
     ahead = np.minimum(others / 2 * opening + collisions * (1 - opening), others)
     interruptions = np.where(load.static + load.decodes_only, 0, (others - ahead) * new / mixed_tokens)
@@ -153,7 +155,7 @@ def timing(load: Load, shapes: Shapes, step_ms: Floats, engine: Engine) -> Timin
     return Timing(
         load=load,
         step_ms=step_ms,
-        front_end_ms=np.where(load.static, 0, front_end_ms(engine, load.input_tokens, company)),
+        front_end_ms=np.where(load.static, 0, front_end_ms(engine, load.input_tokens, company) + start_ms),
         before_first=np.array(before_first),
         mixed_share=mixed_share,
         waits=waits_of(load, load.running),

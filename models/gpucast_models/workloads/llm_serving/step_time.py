@@ -29,7 +29,7 @@ class Engine(NamedTuple):
     decode_attention: Value = 1.0
     # Between data-parallel ranks: a multiplier on the links' least time, and what each layer adds to it.
     all_to_all: Value = 1.3
-    exchange_ms: Value = 0.03
+    exchange_ms: Value = 0.01
     # Multipliers on the time to stream activations, and logits in FP32, once.
     pointwise: Value = 1.0
     sampling: Value = 4.0
@@ -53,6 +53,9 @@ class Engine(NamedTuple):
     collisions: Value = 0.2
     lockstep_collisions: Value = 0.5
     opening_queue: Value = 1.0
+    # What a benchmark's first requests wait for: kernels that compile, and the front end taking each in turn.
+    cold_ms: Value = 100.0
+    admission_ms: Value = 1.0
     # Power: a share of the range above idle that any busy GPU draws, and multipliers on kernels' energy.
     busy_power: Value = 0.1
     compute_energy: Value = 1.0
