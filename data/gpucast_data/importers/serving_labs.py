@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpucast_data.importers.serving_rows import (
+    BENCHMARK_ROUNDS,
     LeftOut,
     PublicRun,
+    SetAside,
     closed_loop,
     server_query,
     table_rows,
@@ -27,7 +29,9 @@ _ENGINES = {"sglang": "sglang", "trtllm-serve": "trtllm", "vllm serve": "vllm"}
 _CHECKPOINT = re.compile(r"(?:serve|--model|--model-path) +(\S+)")
 # By a checkpoint's name. Qwen's FP8 has a scale for each block of weights.
 _DTYPES = {r"AWQ": "int4", r"^Qwen/.*FP8": "fp8_block", r"FP8": "fp8", r"MXFP4": "mxfp4"}
-_UNEQUAL = "Its lengths are ShareGPT's, which are very unequal, and only their means are given."
+_UNEQUAL = SetAside("Its lengths are ShareGPT's, which are very unequal, and only their means are given.")
+_SHORT = SetAside("It is so short that a cold start sets its TTFT and throughput.", but=("tpot_ms",))
+_UNEVEN = SetAside("Its requests queued though the replicas had room, so its router dealt them unevenly.")
 _WITHOUT_GRAPHS = re.compile(r"--enforce-eager|--disable-cuda-graph")
 
 
@@ -43,7 +47,10 @@ def _cloudrift(row: Columns) -> PublicRun | LeftOut:
     query = _server(row["model"], row["gpu_raw"], row["framework"], f"{command} --tp {row['tp']}")
     query |= {name: int(row[name]) for name in ("replicas", "pp") if name in row}
     query |= {"max_batch": row.get("max_num_seqs"), "kv_dtype": row.get("kv_dtype"), "equal_lengths": True}
-    return PublicRun("cloudrift", Run(query | _load(row), timings(row)))
+    aside = _SHORT if row["requests"] < BENCHMARK_ROUNDS * row["concurrency"] else None
+    if min(row.get("replicas", 1), row["concurrency"]) > 1:
+        aside = _UNEVEN
+    return PublicRun("cloudrift", Run(query | _load(row), timings(row)), set_aside=aside)
 
 
 def _gpustack(row: Columns) -> PublicRun | LeftOut:

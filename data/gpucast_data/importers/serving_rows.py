@@ -98,13 +98,21 @@ _TWINS: dict[str, object] = {
 }
 
 
+class SetAside(NamedTuple):
+    """Why nothing is learned from a run, ``but`` for some of its readings. It is still scored."""
+
+    why: str
+    but: tuple[str, ...] = ()
+    is_faulty: bool = False
+    """It shows a fault that users will not meet, so it is scored apart and sets no interval."""
+
+
 class PublicRun(NamedTuple):
     source: str
     run: Run
     rule: str = ""
     """How the row was read otherwise than it stands."""
-    set_aside: str = ""
-    """Why nothing is learned from it. It is scored all the same."""
+    set_aside: SetAside | None = None
 
 
 class LeftOut(NamedTuple):

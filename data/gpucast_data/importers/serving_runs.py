@@ -8,6 +8,7 @@ from gpucast_data.importers.serving_labs import lab_runs
 from gpucast_data.importers.serving_rows import (
     LeftOut,
     PublicRun,
+    SetAside,
     as_scripted,
     closed_loop,
     server_query,
@@ -24,8 +25,8 @@ _SATURATING_CLIENTS = 4096
 # ML.ENERGY gives no input lengths. These are rough means for its text tasks.
 _TASK_INPUT_TOKENS = {"gpqa": 256, "lm-arena-chat": 512, "sourcegraph-fim": 2048}
 _STEADY_STATE_REQUESTS = 1000
-_EARLY_ROCM = "It ran on vLLM's port of 2024, whose steps take 9 ms whatever the model and tp."
-_STALLED = "Its sweep's lightest load ran under half as fast as the same model's on another task."
+_EARLY_ROCM = SetAside("It ran on a port of 2024, whose steps take 9 ms whatever the tp.", is_faulty=True)
+_STALLED = SetAside("Its sweep ran under half as fast as the same model's on another task.", is_faulty=True)
 _NAMED_DTYPES = {"w4a16": "int4", "w8a8": "int8", "fp8-dynamic": "fp8"}
 
 
@@ -104,7 +105,7 @@ def load_power_runs(paths: Sequence[Path]) -> list[PublicRun]:
             by_task = lightest_ms[_server_of(row)]
             stalled = by_task[row["task"]] > 2 * min(by_task.values())
             run = Run(query, {"power_w": row["total_power_w"] / row["num_gpus"]})
-            runs.append(PublicRun("mlenergy", run, set_aside=_STALLED * stalled))
+            runs.append(PublicRun("mlenergy", run, set_aside=_STALLED if stalled else None))
     return runs
 
 

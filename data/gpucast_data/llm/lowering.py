@@ -177,7 +177,9 @@ def expert_calls(layout: Layout, layer: Layer, tokens: int) -> list[Call]:
         # An all-to-all brings a GPU only the rows of its own experts, and it never sees the others' tokens.
         local = share(moe.experts, kernel.ep)
         top_k = share(moe.top_k, kernel.ep)
-        kernel = replace(kernel, tokens=math.ceil(kernel.busiest_rows() / top_k), experts=local, top_k=top_k, ep=1)
+        kernel = replace(
+            kernel, tokens=math.ceil(kernel.busiest_rows() / top_k), experts=local, top_k=top_k, ep=1
+        )
     calls = [Call(kernel, layout.model.matrix_dtype(layer, "expert_up", layout.dtype))]
     if layout.ranks > 1 and layout.split.expert_tp > 1:
         # Where every GPU has a slice of an expert, every GPU needs every token.

@@ -140,13 +140,20 @@ def fit_scoped(
     read = np.isfinite(errors(np.zeros((sizes.shape[1], len(scopes)))) + noise)
     run_of = np.nonzero(read)[1]
 
+    # A run is in few of the scopes. Only training comes here, and only training needs scipy.
+    from scipy.sparse import csr_array
+
+    held_by = csr_array(member.T)[:, scope_of][run_of]
+    at, value_at = held_by.nonzero()
+
     def slopes(values: Floats) -> Floats:
         """Each factor is nudged once, for all its scopes."""
         sums = table(values).T @ member
         left, by_factor = errors(sums)[read], np.zeros((len(nudges), len(run_of)))
         for factor in set(factor_of):
             by_factor[factor] = (left - errors(sums + nudges[factor])[read]) / NUDGE
-        return np.transpose(by_factor[factor_of] * member[:, run_of][scope_of])
+        found: Floats = csr_array((by_factor[factor_of[value_at], at], (at, value_at)), shape=held_by.shape)
+        return found
 
     found = robust_fit(
         lambda values: errors(table(values).T @ member)[read],

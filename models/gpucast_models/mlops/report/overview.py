@@ -23,7 +23,7 @@ _TITLES = {
     "unseen_gpu_all_readings": "Unseen GPU, with the readings that were set aside",
     "your_gpus": "Unseen shapes, on the GPUs that you measured",
     "unseen_groups": "A model on a GPU, held out whole",
-    "without_equal_lengths": "The same, where the query does not say that all lengths were equal",
+    "unseen_lab": "A lab held out whole",
     "three_runs_of_the_group": "After calibrating on three runs of that model and GPU",
     "three_runs_of_the_deployment": "After calibrating on three runs of that very deployment",
     "runtime_ms": "Time of a step",

@@ -48,7 +48,7 @@ from gpucast_models.workloads.llm_serving.uncertainty import Trust, trust_in, un
 # Of the cache, what a command lets one request take. Engines round it up to whole blocks of layers.
 _LONGEST_CACHE_SHARE = 0.8
 # Below these sizes, reading the weights sets a step's time, so such loads lie close together.
-_SHORT_CONTEXT, _FEW_REQUESTS = 512, 16
+_SHORT_CONTEXT, _FEW_REQUESTS, _MOST_CACHED = 512, 16, 0.95
 # A cache moves as many small pages, after the two pools have agreed on them. Both are judgements.
 _HANDSHAKE_MS, _TRANSFER_EFFICIENCY = 5.0, 0.7
 _LENGTHS = [2**power for power in range(25)]
@@ -189,6 +189,7 @@ class Deployment:
                 "tp": server.tp,
                 "pp": server.pp,
                 "dp": server.dp,
+                "uncached": 1 - _MOST_CACHED * server.prefix_cache_hit_rate,
             },
             layout={
                 "backend": server.backend,

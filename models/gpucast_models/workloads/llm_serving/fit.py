@@ -1,38 +1,39 @@
-"""Fit the bundle part ``llm_inference`` to public runs, and score it on held-out (model, GPU) groups."""
+"""Fit the bundle part ``llm_inference`` to public runs, and score it on held-out groups and labs."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from gpucast_data.importers.serving_runs import (
-    PublicRun,
-    load_memory_runs,
-    load_power_runs,
-    load_serving_runs,
-)
+from gpucast_data.importers.serving_rows import SHARED_LABS, PublicRun
+from gpucast_data.importers.serving_runs import load_memory_runs, load_power_runs, load_serving_runs
 from gpucast_data.llm import resolve_model
 from gpucast_data.schema.errors import InputError
 from gpucast_models.bundle.storage import Part
 from gpucast_models.kernels.predictor import KernelPredictor
-from gpucast_models.stats.arrays import Mask
-from gpucast_models.stats.errors import ErrorSummary, rounded, summarise
-from gpucast_models.stats.holdout import deal, held_out
-from gpucast_models.stats.intervals import Interval, conformal
+from gpucast_models.stats.arrays import Floats, Mask
+from gpucast_models.stats.holdout import deal, held_out, splits
 from gpucast_models.workloads.llm_serving.calibration import READINGS, Sample, prepare
 from gpucast_models.workloads.llm_serving.fit_engine import fit_engine
 from gpucast_models.workloads.llm_serving.fit_memory import fit_memory
+from gpucast_models.workloads.llm_serving.fit_scores import (
+    COLUMNS,
+    errors_of,
+    intervals_of,
+    scores_of,
+    slices_of,
+)
 from gpucast_models.workloads.llm_serving.learned import LearnedServing
 from gpucast_models.workloads.llm_serving.memory import Overheads
 from gpucast_models.workloads.llm_serving.part import PART
 from gpucast_models.workloads.llm_serving.step_time import Engine
 
 _FOLDS = 6
-_SCORED = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "power_w")
 # A sweep's rows are near copies, so together they count as at most this many.
 _ROWS_A_SWEEP = 8
 _BLANK = LearnedServing(
@@ -44,15 +45,9 @@ _BLANK = LearnedServing(
 )
 
 
-class ServingScore(ErrorSummary):
-    rows: int
-    groups: int
-    coverage: float
-
-
 @dataclass(frozen=True)
 class TrainingSet:
-    """The public runs that can be answered. ``rows`` has each one's identity, source, group and fold."""
+    """The public runs that can be answered. ``sample`` has only the readings that are learned from."""
 
     runs: Sequence[PublicRun]
     sample: Sample
@@ -63,7 +58,15 @@ class TrainingSet:
     def of(cls, predictor: KernelPredictor, overheads: Overheads, runs: Sequence[PublicRun]) -> Self:
         blank, runs = replace(_BLANK, overheads=overheads), _with_configs(runs)
         sample = Sample.of([prepare(predictor, blank, each.run) for each in runs])
-        rows = pd.DataFrame(sample.identities).assign(source=[each.source for each in runs])
+        to_learn = np.transpose([_readings_to_learn(each) for each in runs])
+        sample = replace(sample, measured=np.where(to_learn, sample.measured, np.nan))
+        rows = pd.DataFrame(sample.identities).assign(
+            source=[each.source for each in runs],
+            lab=[SHARED_LABS.get(each.source, each.source) for each in runs],
+            is_learned=to_learn.any(axis=0),
+            is_faulty=[bool(each.set_aside and each.set_aside.is_faulty) for each in runs],
+            slices=[slices_of(each.run, who) for each, who in zip(runs, sample.identities, strict=True)],
+        )
         rows["group"] = rows["model"] + " " + rows["gpu"]
         # Groups are dealt to the folds by size, so that every fold has large and small ones.
         sizes = Counter(rows["group"])
@@ -85,59 +88,46 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
         predictor, _BLANK, [each.run for each in _with_configs(started)]
     )
     data = TrainingSet.of(predictor, overheads, [*timed, *powered])
-    sample, rows = data.sample, data.rows
-    engines = held_out(
-        lambda kept, out: sample.rows(out).logs_from(data.learned_from(kept).logs), rows["fold"]
-    )
-    # A user seldom knows that a benchmark's lengths were all equal, so that is scored unsaid too.
-    unsaid = replace(sample, load=replace(sample.load, equal_lengths=np.zeros(len(sample))))
-    errors, unsaid_errors = (
-        rows.assign(**dict(zip(READINGS, runs.errors(engines), strict=True))) for runs in (sample, unsaid)
-    )
-    names = [name for name in _SCORED if errors[name].count()]
+    rows, has_power = data.rows, np.array(["power_w" in each.run.readings for each in data.runs])
+    measured = {
+        "runtime": sorted(set(rows["gpu"][~has_power & rows["is_learned"]])),
+        "memory": sorted({each.run.query["gpu"] for each in started}),
+        "power": sorted(set(rows["gpu"][has_power])),
+    }
 
-    has_power = np.isfinite(sample.measured[READINGS.index("power_w")])
+    def errors(kept: Mask, out: Mask) -> Floats:
+        learned = replace(data.learned_from(kept), measured=measured)
+        return np.transpose([errors_of(predictor, learned, each.run) for each in compress(data.runs, out)])
+
+    by_group = rows.assign(**dict(zip(COLUMNS, held_out(errors, rows["fold"]), strict=True)))
+    # One lab measured power, so only groups can be held out of that.
+    by_lab, is_timed = by_group.copy(), ~has_power
+    if rows["lab"][is_timed].nunique() > 1:
+        for kept, out in splits(rows["lab"]):
+            if (out & is_timed).any():
+                by_lab.loc[out & is_timed, COLUMNS] = errors(kept, out & is_timed).T
+        by_lab["fold"] = rows["lab"].where(is_timed, rows["fold"].astype(str))
+
     learned = replace(
-        data.learned_from(np.ones(len(sample), dtype=bool)),
-        intervals={name: _interval(errors, name) for name in names} | {"overhead_bytes": overhead_interval},
-        measured={
-            "runtime": sorted(set(rows["gpu"][~has_power])),
-            "memory": sorted({each.run.query["gpu"] for each in started}),
-            "power": sorted(set(rows["gpu"][has_power])),
-        },
+        data.learned_from(np.ones(len(rows), dtype=bool)),
+        intervals=intervals_of(by_lab) | {"overhead_bytes": overhead_interval},
+        measured=measured,
     )
     offered, answered = (
         Counter(each.source for each in found) for found in ([*timed, *powered, *started], data.runs)
     )
     answered["llm-d-planner"] = memory_scores["weights_bytes"]["rows"]
-    counts = {source: {"rows": count, "answered": answered[source]} for source, count in offered.items()}
     scores = {
-        "unseen_groups": {name: _by_source(errors, name) for name in names},
-        "without_equal_lengths": {name: _by_source(unsaid_errors, name) for name in names},
+        "unseen_groups": scores_of(by_group, by_lab),
+        "unseen_lab": scores_of(by_lab[is_timed], by_lab[is_timed]),
+        "memory": memory_scores,
+        "rows": {source: {"rows": count, "answered": answered[source]} for source, count in offered.items()},
     }
-    return PART.make(learned.to_json(), scores={**scores, "memory": memory_scores, "rows": counts})
+    return PART.make(learned.to_json(), scores=scores)
 
 
-def _interval(errors: pd.DataFrame, name: str) -> Interval:
-    return conformal(errors[name], errors["group"], symmetric=True)
-
-
-def _by_source(errors: pd.DataFrame, name: str) -> dict[str, ServingScore]:
-    """A fold's coverage is of the interval that the other folds set."""
-    errors = errors.dropna(subset=name)
-    covered = held_out(
-        lambda kept, out: _interval(errors[kept], name).covers(errors[name][out]), errors["fold"]
-    )
-    scored = errors.assign(covered=covered)
-    return {
-        str(source): {
-            "rows": len(part),
-            "groups": part["group"].nunique(),
-            **summarise(part[name]),
-            "coverage": rounded(part["covered"].mean()),
-        }
-        for source, part in (("all", scored), *scored.groupby("source"))
-    }
+def _readings_to_learn(each: PublicRun) -> list[bool]:
+    return [not each.set_aside or name in each.set_aside.but for name in READINGS]
 
 
 def _with_configs(runs: Sequence[PublicRun]) -> list[PublicRun]:

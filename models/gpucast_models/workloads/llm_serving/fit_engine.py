@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucast_models.stats.arrays import Floats
-from gpucast_models.stats.solver import fit_scoped
+from gpucast_models.stats.solver import cauchy, fit_scoped
 from gpucast_models.workloads.llm_serving.calibration import READINGS, Sample
 from gpucast_models.workloads.llm_serving.learned import LearnedServing, scope_of
 from gpucast_models.workloads.llm_serving.step_time import KERNEL_FACTORS, POWER_FACTORS, Engine
@@ -29,25 +29,40 @@ def _each(names: str, size: float) -> dict[str, float]:
 
 _KERNELS = " ".join(KERNEL_FACTORS)
 _SMALL_KERNELS = "pointwise layer_ms routing_ms"
-_OVERHEADS = (
-    f"{_SMALL_KERNELS} sampling imbalance step_ms sequence_ms static_sequence_ms launch_ms request_ms "
-    "exchange_ms static_split_ms contention_ms prompt_token_ms collisions lockstep_collisions cold_ms "
-    "admission_ms"
+# These are held closer than the host's times, or one lab's old release would slow every short step.
+_EVERY_STEP = f"{_SMALL_KERNELS} step_ms exchange_ms"
+_HOST = (
+    "sampling imbalance sequence_ms static_sequence_ms static_split_ms launch_ms request_ms contention_ms "
+    "prompt_token_ms collisions lockstep_collisions admission_ms"
 )
 _POWER = " ".join(POWER_FACTORS)
+_OF_A_MODEL = _each("small_experts large_experts", 0.1) | _each("layer_ms routing_ms", 0.4)
 
-# What ships is tied to no model, so that it holds for those that nobody measured.
 _TIME_LEVELS = (
     _Level(
         (),
-        _each(_KERNELS, 0.2) | _each(_OVERHEADS, 1.0) | _each("all_to_all waited_steps opening_queue", 0.2),
+        _each(_KERNELS, 0.12)
+        | _each(_HOST, 0.7)
+        | _each(_EVERY_STEP, 0.3)
+        | _each("all_to_all waited_steps opening_queue", 0.2),
     ),
-    _Level(("backend",), _each(_KERNELS, 0.1) | _each(_OVERHEADS, 0.6) | _each("waited_steps", 0.2)),
+    _Level(
+        ("backend",),
+        _each(_KERNELS, 0.07) | _each(_HOST, 0.5) | _each(_EVERY_STEP, 0.3) | {"waited_steps": 0.2},
+    ),
     # A quantised GEMM was timed with a pass over its activations, which engines fuse to different degrees.
-    _Level(("backend", "dtype"), _each("small_matrices", 0.2) | _each("large_matrices small_experts", 0.07)),
+    _Level(
+        ("backend", "dtype"),
+        {"small_matrices": 0.15} | _each("large_matrices small_experts large_experts", 0.07),
+    ),
+    _Level(("vendor",), _each(_KERNELS, 0.07) | _each(f"{_SMALL_KERNELS} launch_ms", 0.3) | {"cold_ms": 1.0}),
+    _Level(("link",), _each("small_collectives large_collectives", 0.2)),
     # The host's times are not among these: they would make one lab's slow server a fault of its GPU.
-    _Level(("architecture",), _each(_KERNELS, 0.07) | _each(_SMALL_KERNELS, 0.3)),
-    _Level(("backend", "architecture"), _each(_KERNELS, 0.05) | _each(_SMALL_KERNELS, 0.3)),
+    _Level(("architecture",), _each(_KERNELS, 0.05) | _each(_SMALL_KERNELS, 0.2)),
+    _Level(("backend", "architecture"), _each(_KERNELS, 0.05) | _each(_SMALL_KERNELS, 0.2)),
+    # Engines fuse some models' small kernels by hand. Without these, every other model would share in that.
+    _Level(("model",), _OF_A_MODEL),
+    _Level(("backend", "model"), _OF_A_MODEL | {"sampling": 0.4}),
 )
 _OWN_RATES = _each("small_matrices", 0.07) | _each("large_matrices", 0.2)
 _POWER_LEVELS = (_Level((), _each(_POWER, 0.7)), _Level(("architecture",), _each(_POWER, 0.15)))
@@ -88,7 +103,12 @@ def _corrected(
     }
     scopes = [{scope_of(identity, level.fields) for level in levels} for identity in sample.identities]
     found = fit_scoped(
-        lambda logs: sample.errors(start + logs), scopes, spreads, noise=scale, weights=weights[useful]
+        lambda logs: sample.errors(start + logs),
+        scopes,
+        spreads,
+        noise=scale,
+        weights=weights[useful],
+        loss=cauchy,
     )
     added = {scope: learned.corrections.get(scope, 0) + logs for scope, logs in found.items()}
     return replace(learned, corrections={**learned.corrections, **added})

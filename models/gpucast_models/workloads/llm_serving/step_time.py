@@ -31,15 +31,15 @@ class Engine(NamedTuple):
     all_to_all: Value = 1.3
     exchange_ms: Value = 0.01
     # Multipliers on the time to stream activations, and logits in FP32, once.
-    pointwise: Value = 1.0
-    sampling: Value = 4.0
+    pointwise: Value = 1.5
+    sampling: Value = 10.0
     # The small kernels and gaps of any layer, and those that route tokens to experts.
     layer_ms: Value = 0.01
-    routing_ms: Value = 0.005
+    routing_ms: Value = 0.015
     # What each further micro-batch adds by being out of step with the others.
     imbalance: Value = 0.03
     # Host time that the GPU waits for, and host time to launch a layer without a CUDA graph.
-    step_ms: Value = 0.3
+    step_ms: Value = 0.5
     sequence_ms: Value = 0.005
     launch_ms: Value = 0.3
     # What static batches, measured mostly on engines of 2024, add for a request and for a split layer.
@@ -54,7 +54,7 @@ class Engine(NamedTuple):
     lockstep_collisions: Value = 0.5
     opening_queue: Value = 1.0
     # What a benchmark's first requests wait for: kernels that compile, and the front end taking each in turn.
-    cold_ms: Value = 100.0
+    cold_ms: Value = 20.0
     admission_ms: Value = 1.0
     # Power: a share of the range above idle that any busy GPU draws, and multipliers on kernels' energy.
     busy_power: Value = 0.1

@@ -27,6 +27,7 @@ from gpucast_data.schema.answers import BASES, BOUNDS, EXTRAPOLATED, TRANSFERRED
 from gpucast_models.kernels.device import Costs, Device
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm.precision import runs_as
+from gpucast_models.workloads.llm_serving.engine_kernels import engine_costs
 
 Fill = Callable[[list[tuple[int, ...]]], Floats]
 """Gives a row for each node, from its size on every axis."""
@@ -227,7 +228,7 @@ class Tables:
                     batch.setdefault(kernel, []).append((row, column, count))
         for stored, uses in wanted.items():
             dtype = runs_as(stored, gpu)
-            costs = self._device.costs([Call(kernel, dtype) for kernel in uses])
+            costs = engine_costs(self._device, list(uses), dtype)
             for (time_ms, *described), places in zip(
                 _described(costs, gpu, dtype), uses.values(), strict=True
             ):

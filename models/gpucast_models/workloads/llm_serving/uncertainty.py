@@ -8,6 +8,7 @@ from gpucast_data.engines.profile import Setup
 from gpucast_data.llm.lowering import Layout
 from gpucast_data.schema.answers import EXTRAPOLATED, MEASURED, TRANSFERRED, Basis
 from gpucast_data.schema.notices import Notice
+from gpucast_data.workloads.llm_inference import LlmPools
 from gpucast_models.kernels.caveats import THROTTLED
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.stats.intervals import Interval
@@ -23,6 +24,8 @@ _THROTTLED = math.log(1.15)
 # Benchmarks' random tokens reach fewer experts than real text does, so real runs are often slower.
 _REAL_ROUTING = math.log(1.3)
 _REAL_ROUTING_ACROSS_GPUS = math.log(1.6)
+# With split pools, measured first tokens often wait for routers and handshakes that we do not model.
+_HAND_OVER = math.log(5)
 _SLOW_ENDS = {"ttft_ms": "high", "tpot_ms": "high", "output_tokens_per_s": "low"}
 _ESTIMATES = (*_SLOW_ENDS, "power_w")
 # How far one PCIe server's collectives may be from another's: a judgement.
@@ -51,7 +54,7 @@ def trust_in(
         "memory": MEASURED if has_runs["memory"] and is_vllm else TRANSFERRED,
     }
     shares = totals / totals[:PARTS].sum()
-    doubts: list[tuple[float, Notice]] = []
+    doubts: list[tuple[float, Notice | None]] = []
     if (outside := shares[Column.EXTRAPOLATED_MS]) > _DECIDING_SHARE:
         basis["runtime"] = EXTRAPOLATED
         text = "Most of the time is in kernels of sizes that nobody measured, so intervals are wider."
@@ -70,6 +73,11 @@ def trust_in(
             "The intervals are wider until you calibrate."
         )
         doubts.append((_ANOTHER_SERVER * linked, Notice("pcie_varies", text)))
+    if hit := server.prefix_cache_hit_rate:
+        text = "No measured run had a prefix cache, so the intervals widen with the share that is cached."
+        doubts.append((_COUNTED * hit, Notice("extrapolated", text) if hit > _NOTICED_SHARE else None))
+        if hit > _BORROWED_SHARE:
+            basis["runtime"] = basis["power"] = EXTRAPOLATED
     for name in unmeasured_features(setup, layout):
         basis["runtime"] = basis["power"] = EXTRAPOLATED
         text = f"No measurement backs {name}. Its cost comes from formulas alone, so the intervals are wide."
@@ -82,8 +90,10 @@ def trust_in(
         if setup.model.experts and name in _SLOW_ENDS:
             slower = interval.widened(_REAL_ROUTING_ACROSS_GPUS if server.ep > 1 else _REAL_ROUTING)
             interval = interval._replace(**{_SLOW_ENDS[name]: getattr(slower, _SLOW_ENDS[name])})
+        if name == "ttft_ms" and isinstance(server, LlmPools) and server.prefill:
+            interval = interval._replace(high=interval.widened(_HAND_OVER).high)
         intervals[name] = own.interval(name, interval).widened(_THROTTLED * is_throttled)
-    warnings = [] if own.calibrates("runtime") else [notice for _, notice in doubts]
+    warnings = [] if own.calibrates("runtime") else [notice for _, notice in doubts if notice]
     return Trust(own.basis(basis), intervals, [*warnings, *[THROTTLED] * is_throttled, *own.notices()])
 
 
@@ -98,7 +108,5 @@ def unmeasured_features(setup: Setup, layout: Layout) -> Iterator[str]:
         yield "attention and feed-forward blocks on separate GPUs"
     if server.gpus > layout.gpus_per_node:
         yield "serving across nodes"
-    if server.prefix_cache_hit_rate:
-        yield "a prefix cache"
     if is_unpacked(dtype, gpu):
         yield f"{dtype} weights on {gpu.name}, which must unpack them to 16 bits"

@@ -1,0 +1,95 @@
+"""Score held-out runs by the answers that users get, and set the intervals from those errors."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from gpucast_data.dtypes import DTYPES
+from gpucast_data.queries.parsing import parse_as
+from gpucast_data.schema.errors import InputError
+from gpucast_data.stores.runs import Run
+from gpucast_data.workloads.llm_inference import LlmInference
+from gpucast_models.kernels.predictor import KernelPredictor
+from gpucast_models.stats.arrays import Floats
+from gpucast_models.stats.errors import ErrorSummary, log_errors, rounded, summarise
+from gpucast_models.stats.holdout import splits
+from gpucast_models.stats.intervals import Interval, conformal
+from gpucast_models.workloads.llm_serving.deployment import Deployment
+from gpucast_models.workloads.llm_serving.learned import Identity, LearnedServing
+from gpucast_models.workloads.llm_serving.serving import serve
+
+SCORED = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "power_w")
+COLUMNS = [*SCORED, *(f"{name} beyond" for name in SCORED)]
+"""Each log error, and then what is left of it beyond the doubts that its answer adds to any interval."""
+_REFUSED = 10.0
+
+
+class ServingScore(ErrorSummary):
+    rows: int
+    groups: int
+    coverage: float
+
+
+def errors_of(predictor: KernelPredictor, learned: LearnedServing, run: Run) -> Floats:
+    """For each of COLUMNS. A refused run is wholly wrong."""
+    measured = np.array([run.readings.get(name, np.nan) for name in SCORED])
+    asked = parse_as("llm_inference", LlmInference, run.query)
+    learned = replace(learned, intervals=dict.fromkeys(SCORED, Interval(0, 0)))
+    try:
+        served = serve(Deployment(predictor, asked.gpu, asked.workload, learned, ran=True), asked.workload)
+    except InputError:
+        return np.tile(0 * measured + _REFUSED, 2)
+    errors = log_errors([getattr(served, name) for name in SCORED], measured)
+    doubts = served.deployment.trust(served.screen.steps, served.screen.timed.steps).intervals
+    low, high = np.transpose([doubts[name] for name in SCORED])
+    beyond = np.sign(errors) * np.sqrt(np.maximum(errors**2 - np.where(errors > 0, high, low) ** 2, 0))
+    return np.concatenate([errors, beyond])
+
+
+def slices_of(run: Run, who: Identity) -> tuple[str, ...]:
+    """The kinds of deployment, scored apart, that a run is of."""
+    is_split, is_quantised = bool(run.query.get("prefill")), DTYPES[who.dtype].weight_bytes < 2
+    kinds = {
+        "AMD": who.vendor == "amd",
+        "data-parallel attention": run.query.get("dp", 1) > 1 and not is_split,
+        "quantised, on workstation GPUs": is_quantised and who.link == "pcie",
+        "split pools": is_split,
+    }
+    return tuple(name for name, is_one in kinds.items() if is_one)
+
+
+def intervals_of(errors: pd.DataFrame) -> dict[str, Interval]:
+    sound = errors[~errors["is_faulty"]]
+    return {name: conformal(sound[f"{name} beyond"], sound["group"]) for name in SCORED}
+
+
+def scores_of(errors: pd.DataFrame, by_lab: pd.DataFrame) -> dict[str, dict[str, ServingScore]]:
+    """A row's coverage is by the interval that the other folds of ``by_lab`` set."""
+    covered = pd.DataFrame(False, index=errors.index, columns=SCORED)
+    for kept, out in splits(by_lab["fold"]):
+        for name, interval in intervals_of(by_lab[kept]).items():
+            covered.loc[out, name] = interval.covers(errors[f"{name} beyond"][out])
+    return {
+        name: {
+            title: {
+                "rows": len(part),
+                "groups": part["group"].nunique(),
+                **summarise(part[name]),
+                "coverage": rounded(covered[name][part.index].mean()),
+            }
+            for title, part in _parts(errors.dropna(subset=name))
+        }
+        for name in SCORED
+        if errors[name].count()
+    }
+
+
+def _parts(errors: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    sound = errors[~errors["is_faulty"]]
+    yield "all", sound
+    for title, part in (*sound.groupby("source"), *sound.explode("slices").groupby("slices")):
+        yield str(title), part
+    if len(sound) < len(errors):
+        yield "with the faulty runs", errors
