@@ -24,6 +24,9 @@ _OPTIONS = {
     "model": ("--llm", str, "LLM", "An id or a config.json, for runs that name none."),
     "tp": ("--tp", int, "N", "Tensor parallelism, for runs that give none."),
     "pp": ("--pp", int, "N", "Pipeline stages, for runs that give none."),
+    "dp": ("--dp", int, "N", "Data parallelism, for runs that give none."),
+    "replicas": ("--replicas", int, "N", "Servers that shared the load, for runs that give none."),
+    "prefill": ("--prefill", str, "PAIRS", "A prefill pool, like replicas=2,tp=4, for runs that give none."),
     "ep": ("--ep", int, "N", "Expert parallelism, for runs that give none."),
     "kv_dtype": ("--kv-dtype", str, "FORMAT", "The KV cache's format, for runs that give none."),
 }

@@ -209,6 +209,37 @@ def test_metadata_is_read_under_the_engines_names(read, metadata, fields):
     assert (run.query, warnings) == (QUERY | LOAD | fields, "")
 
 
+WIDE = SERVER | {"tp_size": 8, "dp_size": 4, "ep_size": 8, "enable_dp_attention": True}
+
+
+@pytest.mark.parametrize(
+    ("result", "fields"),
+    [
+        (
+            VLLM | {"data_parallel_size": "4", "tp": "2", "enable_expert_parallel": "true"},
+            {"tp": 2, "dp": 4, "ep": 8},
+        ),
+        (VLLM | {"tp_size": "8", "enable_attention_dp": "true"}, {"tp": 1, "dp": 8}),
+        (
+            VLLM | {"replicas": "3", "prefill": "replicas=2,tp=4"},
+            {"replicas": 3, "prefill": "replicas=2,tp=4"},
+        ),
+        (SGLANG | {"server_info": SERVER | {"tp_size": 2, "dp_size": 4}}, {"tp": 2, "replicas": 4}),
+        (
+            SGLANG | {"server_info": WIDE | {"max_running_requests": 256}},
+            {"tp": 2, "dp": 4, "ep": 8, "max_batch": 64},
+        ),
+        (
+            SGLANG | {"server_info": {"prefill": [SERVER | {"tp_size": 4}] * 3, "decode": [WIDE] * 2}},
+            {"tp": 2, "dp": 4, "ep": 8, "replicas": 2, "prefill": {"tp": 4, "replicas": 3}},
+        ),
+    ],
+)
+def test_ranks_replicas_and_pools_are_read_as_each_engine_means_them(read, result, fields):
+    run, warnings = read(result)
+    assert (run.query, warnings) == (QUERY | LOAD | fields, "")
+
+
 def test_the_results_own_settings_win_and_what_is_not_used_is_named(read):
     metadata = {"tp": "4", "gpu": "l40s", "enforce_eager": True, "device": "cuda"}
     run, warnings = read(VLLM | metadata, tp=2, kv_dtype="fp8", model="Qwen/Qwen3-32B")
@@ -254,7 +285,9 @@ def test_appended_results_with_no_limit(read):
         (VLLM | {"ramp_up_strategy": "linear"}, {}, "file"),
         (VLLM | {"tp": "four"}, {}, "tp"),
         (VLLM | {"tp": "4", "tp_size": "2"}, {}, "tp"),
-        (VLLM | {"data_parallel_size": "2"}, {}, "dp"),
+        (VLLM | {"tp_size": "8", "attn_dp_size": "3"}, {}, "tp"),
+        (SGLANG | {"server_info": {"decode": [SERVER]}}, {}, "file"),
+        (SGLANG | {"server_info": {"prefill": [SERVER], "decode": [SERVER, {"tp_size": 2}]}}, {}, "file"),
         ("[1]", {}, "query"),
         ("", {}, "file"),
     ],

@@ -295,3 +295,21 @@ def test_a_time_too_short_to_be_a_reading_is_not_learned(client, until):
     learned = until(lambda: [one for one in client.get("/status").json["learned"] if one["entries"]])
     assert [one["reading"] for one in learned] == ["ttft_ms"]
     assert np.isfinite(times(client, [BUSY])).all()
+
+
+def test_a_data_parallel_rank_answers_for_its_own_counts(replica, predictor):
+    wide = CHAT | {"model": "Qwen/Qwen3-30B-A3B", "dp": 4, "ep": 4}
+    client = replica({"one": CHAT, "dense": CHAT | {"dp": 4}, "wide": wide})
+    assert times(client, [BUSY], "/llm-d/dense") == pytest.approx(times(client, [BUSY], "/llm-d/one"))
+    whole = predictor.predict({"op": "llm_inference", **wide, "concurrency": 4 * 32})["tpot_ms"]
+    assert whole["value"] < times(client, [BUSY], "/llm-d/wide")[0, 1] < whole["high"]
+
+
+def test_a_prefill_pool_answers_for_its_pods_and_a_decode_pod_waits_for_it(replica):
+    pools = CHAT | {"prefill": {"gpu": "a100-sxm-80gb"}}
+    client = replica({"pools": pools, "h100": CHAT, "a100": CHAT | pools["prefill"]})
+    asked = [IDLE | {"input_token_length": 8000, "pod_type": role} for role in ("prefill", "decode")]
+    (prefill, decode), (slow, _), (fast, _) = (
+        times(client, asked, f"/llm-d/{name}")[:, 0] for name in ("pools", "a100", "h100")
+    )
+    assert 2 * fast < 0.8 * slow < prefill < decode

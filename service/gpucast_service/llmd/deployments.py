@@ -75,6 +75,9 @@ def _configured(name: str, fields: Any, folder: Path, predictor: Predictor) -> C
     deployment = Deployment(predictor, asked.gpu, usual)
     if overflow := overflow_of(deployment, usual.input_tokens + usual.output_tokens):
         raise InputError("tp", str(overflow_warning(deployment, overflow)), "does_not_fit")
-    who = deployment.identity
-    key = digest_of([who.model, asked.gpu.name, who.backend, who.dtype, who.split, streaming])
+    who, pool = deployment.identity, deployment.prefill_pool()
+    if pool and (overflow := overflow_of(pool, usual.input_tokens + 1)):
+        raise InputError("prefill", f"For prefill: {overflow_warning(pool, overflow)}", "does_not_fit")
+    prefills = [pool.gpu.name, pool.identity.split] if pool else []
+    key = digest_of([who.model, asked.gpu.name, who.backend, who.dtype, who.split, streaming, *prefills])
     return ConfiguredDeployment(key=f"{name}/{key}", gpu=asked.gpu, usual=usual, streaming=streaming)

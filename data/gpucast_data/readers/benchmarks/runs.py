@@ -17,7 +17,7 @@ from gpucast_data.readers.benchmarks.tools import Result
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice
 from gpucast_data.stores.runs import Run
-from gpucast_data.workloads.llm_inference import LlmServer
+from gpucast_data.workloads.llm_inference import LlmPools
 
 # Clients that arrive at a rate do not start together.
 _STEADY_STATE_REQUESTS = 1000
@@ -26,14 +26,18 @@ _MOST_MISSING_SHARE = 0.05
 _LEAST_TPOT_MS = 0.01
 # A wait this long, beside the time that requests kept coming, is a queue that was still growing.
 _OVERLOADED_SHARE = 0.1
-_FIELDS = fields_of(LlmServer)
+_FIELDS = fields_of(LlmPools)
 # The engines' names for our fields, and those that people write in a benchmark's metadata.
 _SPELLINGS = {
     "gpu": r"gpu(_?(type|name|model))?|hardware|hw|accelerator(_type)?|device(_name)?",
     "tp": r"(tp|tensor_?parallel(ism)?)(_?(size|degree))?",
     "pp": r"(pp|pipeline_?parallel(ism)?)(_?(size|degree))?",
     "ep": r"(ep|expert_?parallel(ism)?)(_?(size|degree))?|enable_expert_parallel",
-    "dp": r"(dp|data_?parallel(ism)?)(_?(size|degree))?|replicas",
+    "dp": r"(dp|data_?parallel(ism)?)(_?(size|degree))?",
+    "replicas": r"(num_)?(decode_)?(replicas|workers|pods)",
+    # With these, an engine's tp counts all the GPUs of a stage.
+    "attention_dp": r"(enable_)?(dp_attention|attention_dp)|attn_dp_size",
+    "balanced_experts": r"enable_eplb",
     "dtype": r"precision|weights?_dtype",
     "quantization": r"quant(i[sz]ation)?",
     "kv_dtype": r"kv_cache(_dtype)?",
@@ -148,15 +152,15 @@ def _server_of(result: Result, given: Mapping[str, Any], notes: list[Notice]) ->
     own = _own_settings(settings, given, notes)
     server = {name: value for name, value in given.items() if name == "gpu" or name in _FIELDS}
     server["model"] = model
-    if own.pop("dp", 1) > 1:
-        raise InputError(
-            "dp", "It ran on several replicas or with data parallelism. Measure one replica.", "unsupported"
-        )
+    if ranks := own.pop("attention_dp", None):
+        stage = own.get("tp", server.get("tp", 1))
+        own["dp"] = own.get("dp", stage) if ranks is True else ranks
+        own["tp"] = _FIELDS["tp"].check(stage / own["dp"])
     # An engine names the method of a quantised checkpoint too, whose config says more.
     if (method := own.pop("quantization", None)) and not _is_quantised(server["model"]):
         own["dtype"] = method
     if own.get("ep") is True:
-        own["ep"] = own.get("tp", server.get("tp", 1))
+        own["ep"] = math.prod(own.get(name, server.get(name, 1)) for name in ("tp", "dp"))
     for name in own.keys() & server.keys():
         if _checked(name, server[name]) != _checked(name, own[name]):
             flag = f"--{name.replace('_', '-')}"
@@ -204,17 +208,19 @@ def _own_settings(
 
 
 def _value(name: str, value: Any, word: str) -> Any:
-    if name == "ep" and word == "true":
+    if name in ("ep", "attention_dp") and word == "true":
         return True
     value = next((ours for known, ours in _VALUES.get(name, {}).items() if re.fullmatch(known, word)), value)
-    field = _FIELDS.get({"dp": "tp", "quantization": "dtype"}.get(name, name))
+    field = _FIELDS.get({"attention_dp": "dp", "quantization": "dtype"}.get(name, name))
     if name == "speculative_tokens" and word.isdecimal():  # It is brought within our limit later.
         return int(word)
     if field and field.type in ("integer", "number") and isinstance(value, str):
         with suppress(AmbiguousNumberError):
             value = typed_number(value, is_integer=field.type == "integer")
     if field and name != "model":
-        return field.check(True if field.type == "boolean" and word == "true" else value)
+        checked = field.check(True if field.type == "boolean" and word == "true" else value)
+        # A run is stored as JSON.
+        return value if name == "prefill" else checked
     if name != "gpu":
         raise InputError(name, f"A run has no {name}.")
     parse_gpu(value)

@@ -94,12 +94,19 @@ def _vllm(record: Record) -> Result:
 def _sglang(record: Record, path: Path) -> Result:
     """``sglang.bench_serving``, 1.0.1."""
     server = _at(record, "server_info") or {}
-    if _at(server, "decode"):
-        raise InputError("file", "Prefill and decode ran on separate servers, which a run cannot describe.")
+    # A router of split pools lists its servers.
+    decode, prefill = _at(server, "decode"), _at(server, "prefill")
+    if not decode:
+        settings = _sglang_layout([server])
+    elif isinstance(decode, list) and isinstance(prefill, list) and prefill:
+        server, settings = decode[0], _sglang_layout(decode) | {"prefill": _sglang_layout(prefill)}
+    else:
+        raise InputError("file", "Prefill and decode ran on separate servers, but it does not list them.")
     # Its dtype is that of the activations.
-    names = "tp_size pp_size ep_size dp_size quantization kv_cache_dtype max_running_requests cpu_offload_gb"
-    settings = {name: _at(server, name) for name in (*names.split(), "chunked_prefill_size")}
-    settings["backend"] = record.get("backend")
+    names = ("quantization", "kv_cache_dtype", "cpu_offload_gb", "chunked_prefill_size", "enable_eplb")
+    settings |= {name: _at(server, name) for name in names} | {"backend": record.get("backend")}
+    if requests := _number(server, "max_running_requests"):
+        settings["max_batch"] = math.ceil(requests / settings.get("dp", 1))
     if tokens_per_step := _number(record, "accept_length"):
         settings["speculative_tokens"] = _at(server, "speculative_num_steps")
     if percent := _number(record, "cache_report.cache_hit_rate_pct"):
@@ -117,6 +124,22 @@ def _sglang(record: Record, path: Path) -> Result:
         model=_at(server, "model_path") or record.get("model_id"),
         settings=settings,
     )
+
+
+def _sglang_layout(servers: list[Any]) -> dict[str, Any]:
+    """Its tp counts all the GPUs of a stage, and its dp means replicas unless attention is data-parallel."""
+    names = ("tp_size", "pp_size", "ep_size", "dp_size", "attn_dp_size", "enable_dp_attention")
+    server = servers[0]
+    if any(_at(other, name) != _at(server, name) for other in servers[1:] for name in names):
+        raise InputError("file", "The servers of one pool were split differently, which no run describes.")
+    tp, pp, ep, copies, ranks = (_number(server, name) for name in names[:-1])
+    if _at(server, "enable_dp_attention"):
+        ranks, copies = max(ranks or 1, copies or 1), 1
+    layout = {"tp": tp and tp / (ranks or 1), "pp": pp, "ep": ep}
+    counts = {"dp": ranks or 1, "replicas": len(servers) * (copies or 1)}
+    return {name: ways for name, ways in layout.items() if ways} | {
+        name: count for name, count in counts.items() if count > 1
+    }
 
 
 def _shared_figures(record: Record, sent: float | None, equal: bool | None) -> Result:

@@ -49,8 +49,9 @@ from gpucast_models.workloads.llm_serving.uncertainty import Trust, trust_in, un
 _LONGEST_CACHE_SHARE = 0.8
 # Below these sizes, reading the weights sets a step's time, so such loads lie close together.
 _SHORT_CONTEXT, _FEW_REQUESTS, _MOST_CACHED = 512, 16, 0.95
-# A cache moves as many small pages, after the two pools have agreed on them. Both are judgements.
-_HANDSHAKE_MS, _TRANSFER_EFFICIENCY = 5.0, 0.7
+# A cache moves as many small pages, after a router and the two pools have agreed on them. Both are
+# judgements: idle split pools were measured to add from nothing to 150 ms.
+_HANDSHAKE_MS, _TRANSFER_EFFICIENCY = 50.0, 0.7
 _LENGTHS = [2**power for power in range(25)]
 
 

@@ -34,8 +34,8 @@ from gpucast_models.workloads.llm_serving.part import PART
 from gpucast_models.workloads.llm_serving.step_time import Engine
 
 _FOLDS = 6
-# A sweep's rows are near copies, so together they count as at most this many.
-_ROWS_A_SWEEP = 8
+# A sweep's rows are near copies, so together they count as at most so many, and only so many are drawn.
+_ROWS_A_SWEEP, _DRAWN_A_SWEEP = 8, 32
 _BLANK = LearnedServing(
     base=np.log(Engine()),
     corrections={},
@@ -74,8 +74,11 @@ class TrainingSet:
         return cls(runs, sample, rows, blank)
 
     def learned_from(self, kept: Mask) -> LearnedServing:
-        sweep = self.rows.groupby(["group", "backend", "source"])["group"].transform("size")
-        weights = np.minimum(_ROWS_A_SWEEP / sweep.to_numpy(), 1)
+        sweep = ["group", "backend", "source"]
+        shuffled = self.rows[self.rows["is_learned"]].sample(frac=1, random_state=0)
+        drawn = shuffled.groupby(sweep).head(_DRAWN_A_SWEEP)
+        sizes = drawn.groupby(sweep)["group"].transform("size").reindex(self.rows.index).to_numpy()
+        weights, kept = np.minimum(_ROWS_A_SWEEP / sizes, 1), kept & np.isfinite(sizes)
         return fit_engine(self.blank, self.sample.rows(kept), weights[kept])
 
 
@@ -88,6 +91,7 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
         predictor, _BLANK, [each.run for each in _with_configs(started)]
     )
     data = TrainingSet.of(predictor, overheads, [*timed, *powered])
+    memory_interval = {"overhead_bytes": overhead_interval}
     rows, has_power = data.rows, np.array(["power_w" in each.run.readings for each in data.runs])
     measured = {
         "runtime": sorted(set(rows["gpu"][~has_power & rows["is_learned"]])),
@@ -96,7 +100,7 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
     }
 
     def errors(kept: Mask, out: Mask) -> Floats:
-        learned = replace(data.learned_from(kept), measured=measured)
+        learned = replace(data.learned_from(kept), intervals=memory_interval, measured=measured)
         return np.transpose([errors_of(predictor, learned, each.run) for each in compress(data.runs, out)])
 
     by_group = rows.assign(**dict(zip(COLUMNS, held_out(errors, rows["fold"]), strict=True)))
@@ -105,12 +109,12 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
     if rows["lab"][is_timed].nunique() > 1:
         for kept, out in splits(rows["lab"]):
             if (out & is_timed).any():
-                by_lab.loc[out & is_timed, COLUMNS] = errors(kept, out & is_timed).T
+                by_lab.loc[out & is_timed, COLUMNS] = errors(kept & is_timed, out & is_timed).T
         by_lab["fold"] = rows["lab"].where(is_timed, rows["fold"].astype(str))
 
     learned = replace(
         data.learned_from(np.ones(len(rows), dtype=bool)),
-        intervals=intervals_of(by_lab) | {"overhead_bytes": overhead_interval},
+        intervals=intervals_of(by_lab) | memory_interval,
         measured=measured,
     )
     offered, answered = (

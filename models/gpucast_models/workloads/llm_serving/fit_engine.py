@@ -65,7 +65,7 @@ _TIME_LEVELS = (
     _Level(("backend", "model"), _OF_A_MODEL | {"sampling": 0.4}),
 )
 _OWN_RATES = _each("small_matrices", 0.07) | _each("large_matrices", 0.2)
-_POWER_LEVELS = (_Level((), _each(_POWER, 0.7)), _Level(("architecture",), _each(_POWER, 0.15)))
+_POWER_LEVELS = (_Level((), _each(_POWER, 0.7)), _Level(("architecture",), _each(_POWER, 0.05)))
 # The usual error of one run's reading, as a logarithm.
 _TIME_NOISE, _POWER_NOISE = {"tpot_ms": 0.08, "output_tokens_per_s": 0.08, "ttft_ms": 0.2}, {"power_w": 0.08}
 

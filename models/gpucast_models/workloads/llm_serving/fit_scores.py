@@ -36,7 +36,7 @@ def errors_of(predictor: KernelPredictor, learned: LearnedServing, run: Run) -> 
     """For each of COLUMNS. A refused run is wholly wrong."""
     measured = np.array([run.readings.get(name, np.nan) for name in SCORED])
     asked = parse_as("llm_inference", LlmInference, run.query)
-    learned = replace(learned, intervals=dict.fromkeys(SCORED, Interval(0, 0)))
+    learned = replace(learned, intervals={**learned.intervals, **dict.fromkeys(SCORED, Interval(0, 0))})
     try:
         served = serve(Deployment(predictor, asked.gpu, asked.workload, learned, ran=True), asked.workload)
     except InputError:

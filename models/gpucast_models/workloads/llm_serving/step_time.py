@@ -60,13 +60,14 @@ class Engine(NamedTuple):
     busy_power: Value = 0.1
     compute_energy: Value = 1.0
     other_energy: Value = 1.0
-    narrow_energy: Value = 0.2
+    # What reading the cache adds to that share. No kernel's own readings show as much.
+    attention_power: Value = 0.2
 
 
 KERNEL_FACTORS = tuple(
     name for name in Engine._fields if name.startswith(("small_", "large_")) or name.endswith("_attention")
 )
-POWER_FACTORS = ("busy_power", "compute_energy", "other_energy", "narrow_energy")
+POWER_FACTORS = ("busy_power", "compute_energy", "other_energy", "attention_power")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,11 +147,11 @@ def step_ms(steps: Steps, engine: Engine) -> Floats:
 
 def power_w(steps: Steps, engine: Engine, time_ms: Floats) -> Floats:
     """One GPU's mean draw over steps that take ``time_ms``, with no cap."""
+    range_w = steps.limit_w - steps.idle_w
     energy_mj = (
         steps.kernels[..., Column.COMPUTE_MJ] * engine.compute_energy
         + steps.kernels[..., Column.OTHER_MJ] * engine.other_energy
-        + steps.kernels[..., Column.NARROW_MJ] * engine.narrow_energy
+        + steps.kernels[..., Column.DECODE_ATTENTION] * range_w * engine.attention_power
     )
-    range_w = steps.limit_w - steps.idle_w
     wanted = engine.busy_power + energy_mj * steps.gpu_share / time_ms / range_w
     return steps.idle_w + range_w * wanted / (1 + wanted**_POWER_BEND) ** (1 / _POWER_BEND)  # type: ignore[no-any-return]

@@ -112,13 +112,11 @@ class Column(IntEnum):
     # Energy above idle, in mJ, of the kernels that are bound by arithmetic and of the rest.
     COMPUTE_MJ = 12
     OTHER_MJ = 13
-    # The part of OTHER_MJ that is in 8-bit and 4-bit arithmetic.
-    NARROW_MJ = 14
-    MOVING_MS = 15
-    COMPUTE_ROOF_MS = 16
-    COMPUTE_BOUND_MS = 17
-    TRANSFERRED_MS = 18
-    EXTRAPOLATED_MS = 19
+    MOVING_MS = 14
+    COMPUTE_ROOF_MS = 15
+    COMPUTE_BOUND_MS = 16
+    TRANSFERRED_MS = 17
+    EXTRAPOLATED_MS = 18
 
 
 PARTS = Column.LEAST_MS.value
@@ -229,9 +227,7 @@ class Tables:
         for stored, uses in wanted.items():
             dtype = runs_as(stored, gpu)
             costs = engine_costs(self._device, list(uses), dtype)
-            for (time_ms, *described), places in zip(
-                _described(costs, gpu, dtype), uses.values(), strict=True
-            ):
+            for (time_ms, *described), places in zip(_described(costs, gpu), uses.values(), strict=True):
                 for row, column, count in places:
                     row[column] += count * (described[0] if column == _ALL_TO_ALL else time_ms)
                     for at, value in enumerate(described, start=PARTS):
@@ -239,7 +235,7 @@ class Tables:
         return np.array(rows)
 
 
-def _described(costs: Costs, gpu: Gpu, dtype: str) -> list[list[float]]:
+def _described(costs: Costs, gpu: Gpu) -> list[list[float]]:
     """For each call, its time and then the columns from LEAST_MS on."""
     each, time_ms = costs.each, costs.each.runtime_ms
     computing = each.bound == BOUNDS.index("compute")
@@ -250,7 +246,6 @@ def _described(costs: Costs, gpu: Gpu, dtype: str) -> list[list[float]]:
         each.flops,
         energy_mj * computing,
         energy_mj * ~computing,
-        energy_mj * ~computing * (DTYPES[dtype].input_bytes < 2),
         time_ms * each.moving_share,
         each.compute_roof_ms,
         time_ms * computing,
