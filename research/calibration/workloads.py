@@ -82,7 +82,8 @@ def serving(paths: Sequence[Path]) -> tuple[dict[int, HeldOut], list[Trial]]:
     data = serving_fit.TrainingSet.of(
         predictor, overheads, [*load_serving_runs(paths), *load_power_runs(paths)]
     )
-    rows = data.rows[["tpot_ms" in each.run.readings for each in data.runs]]
+    # With split pools, a calibration's formula is told how many requests were decoding.
+    rows = data.rows[["tpot_ms" in run.readings and "prefill" not in run.query for _, run, *_ in data.runs]]
     for kept, out in splits(data.rows["fold"]):
         _retrained(
             predictor, "llm_inference", {"corrections": data.learned_from(kept).to_json()["corrections"]}

@@ -204,7 +204,7 @@ def test_lists_are_matched_against_the_familys_own_names(method, config, names, 
                 "global_quant_config": QUARK_FP4,
                 "layer_quant_config": {"*attn*": QUARK_FP8},
             },
-            ("mxfp4_fp8", 0.5 + 1 / 32),
+            ("mxfp4_fp4", 0.5 + 1 / 32),
             ("fp8", 1),
         ),
         (

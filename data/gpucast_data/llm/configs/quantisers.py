@@ -84,7 +84,9 @@ def _format(
             stored = usual_format("mxfp8" if group == 32 else "fp8")
         return stored if narrow else stored._replace(kernel="int8_wo")
     if bits == 4 and group == 32:
-        return usual_format("mxfp4")._replace(kernel="mxfp4_fp8" if narrow else "mxfp4")
+        return usual_format("mxfp4")._replace(
+            kernel={4: "mxfp4_fp4"}.get(input_bits, "mxfp4_fp8") if narrow else "mxfp4"
+        )
     if bits == 4:
         return usual_format("nvfp4")._replace(kernel={4: "nvfp4", 8: "int4_fp8"}.get(input_bits, "int4"))
     raise _unknown(config, "bits" if config.value("bits") else "number_type")

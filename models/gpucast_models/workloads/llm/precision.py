@@ -13,6 +13,7 @@ _WEIGHT_ONLY = {
     "mxfp8": "int8_wo",
     "nvfp4": "int4",
     "mxfp4_fp8": "mxfp4",
+    "mxfp4_fp4": "mxfp4",
     "int4_fp8": "int4",
 }
 
