@@ -103,4 +103,4 @@ def test_a_models_cases_have_its_shapes_on_one_gpu():
 
 def test_the_manuals_example_loads(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/collector.md").read_text(encoding="utf-8")
-    assert len(load(tmp_path, manual.split("```yaml")[1].split("```")[0])) == 12 + 4 + 2 + 40 + 2
+    assert len(load(tmp_path, manual.split("```yaml")[1].split("```")[0])) == 12 + 2 + 40 + 2

@@ -1,4 +1,9 @@
-"""Compiler labels, stored as JSON Lines: one program to a line, with its text and its kernels."""
+"""Compiler labels, stored as JSON Lines: one program to a line, with its text and its kernels.
+
+The shipped labels are ``labels.jsonl.xz``, beside this file. After changing them, raise ``REVISION`` in
+``compiler_stats/fit.py`` and train. A program that is refused, or takes over 8 s of CPU time, has an
+``error``.
+"""
 
 import hashlib
 import json

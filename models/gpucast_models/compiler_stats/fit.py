@@ -1,4 +1,8 @@
-"""Fit and score the bundle part ``compiled``, on the shipped labels and any among the training data."""
+"""Fit and score the bundle part ``compiled``, on the shipped labels and any among the training data.
+
+Eight folds each hold out whole families of programs. ``python -m research.compiler_tokens`` scores models
+over the token sequence beside it.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence

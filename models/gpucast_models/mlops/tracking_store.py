@@ -1,4 +1,8 @@
-"""Which MLflow store is meant, and the one door to it."""
+"""Which MLflow store is meant, and the one door to it.
+
+A server decides where artifacts go. With SQLite they go in ``artifacts/`` beside the database, and with
+another database in ``$GPUCAST_HOME/mlflow/artifacts``.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""What tile sweeps taught a bundle: corrections to ``cost.py`` for each GPU and dtype that was swept."""
+"""What tile sweeps taught a bundle: corrections to ``cost.py`` for each GPU and dtype that was swept.
+
+Three small forests correct runtime and power, and learn how much a long loop slows at the power limit. Energy
+is their product.
+"""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass

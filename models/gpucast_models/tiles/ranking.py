@@ -29,29 +29,29 @@ class TileFootprint(TypedDict):
     tile: str
     num_warps: int
     num_stages: int
-    shared_bytes: int
-    registers: int
+    shared_bytes: int  # For one block.
+    registers: int  # For one thread.
 
 
 class LeftOutTile(TileFootprint):
-    exceeds: str
+    exceeds: str  # shared_memory or registers.
 
 
 class RankedTile(TileFootprint):
-    swept: bool
-    occupancy: float
-    waves: float
-    l2_bytes: int
+    swept: bool  # Whether the sweep had it. If not, its intervals are much wider.
+    occupancy: float  # The share of an SM's warp slots that its blocks can fill.
+    waves: float  # Blocks, over the number that the GPU holds at once.
+    l2_bytes: int  # Loaded from L2.
     dram_bytes: int
-    relative_runtime: float
+    relative_runtime: float  # A multiple of the least among the tiles that fit.
     relative_energy: float
-    runtime_ms: Estimate | None
+    runtime_ms: Estimate | None  # None without a sweep.
     power_w: Estimate | None
     energy_j: Estimate | None
 
 
 class TileRanking(Warned):
-    """docs/tuning.md defines the fields."""
+    """``tune --json`` cuts ``tiles`` to ``--top``, counts them all in ``fitting``, and adds ``measured``."""
 
     gpu: str
     dtype: str

@@ -1,4 +1,4 @@
-"""What rankings, comparisons and Slurm requests answer. docs/schedulers.md has the meanings."""
+"""What rankings, comparisons and Slurm requests answer. See docs/schedulers.md."""
 
 from typing import Annotated, Literal, TypedDict
 

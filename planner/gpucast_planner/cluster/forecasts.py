@@ -2,6 +2,8 @@
 
 Each precedent gets a vote, by how alike it is. What makes jobs alike is learned from the history itself,
 again each time that it has grown by an eighth, and only from the jobs that had ended by then.
+
+A job that timed out had more to do, so one like it is taken to use all of its own limit.
 """
 
 import math

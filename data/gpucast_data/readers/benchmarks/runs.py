@@ -1,4 +1,9 @@
-"""From a benchmark's result to a run: its server, a closed loop that stands for its load, its readings."""
+"""From a benchmark's result to a run: its server, a closed loop that stands for its load, its readings.
+
+The readings are the mean TTFT and TPOT, or else the mean latency, and a closed loop's throughput. Lengths are
+equal if the result says so or, where it is silent, if the mean output is a whole number. A sweep loses only
+its refused runs.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""What each column of a price table holds, from its heading."""
+"""What each column of a price table holds, from its heading.
+
+Of several prices, the one in dollars for a GPU-hour is preferred. A reserved price goes with its provider's.
+A bare ``Memory`` counts only if it fits every row's GPU. A column, or a title above the table, may give the
+unit as a heading does.
+"""
 
 import re
 from collections.abc import Sequence

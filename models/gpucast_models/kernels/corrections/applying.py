@@ -1,4 +1,10 @@
-"""What a bundle's calibration does to one route."""
+"""What a bundle's calibration does to one route.
+
+Another library, dtype or KV format takes a share of a correction, and after bf16 or fp32 GEMMs so does
+another kernel. Each share is the one that helped on left-out GPUs, and 0 where none did. A kernel that the
+bundle measured on that GPU takes none. Nor does a serving engine's from PyTorch's, but for an unquantised
+GEMM, which every library leaves to cuBLAS.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,10 @@
-"""Predict a ``job`` query: a traced step, or a watched run carried to another GPU by the two GPUs' rates."""
+"""Predict a ``job`` query: a traced step, or a watched run carried to another GPU by the two GPUs' rates.
+
+A watched run's busy time is scaled by the geometric mean of three ratios: bandwidth, 16-bit rate and fp32
+rate. Its power keeps its share of the range from idle to the limit. It is ``extrapolated`` if speeds differ
+over threefold or the vendors differ, or if the run had several GPUs, a neighbour or no utilization.
+``dtype``, ``flops``, ``speed_of_light_ms`` and ``bound`` say nothing of it.
+"""
 
 import json
 import math
