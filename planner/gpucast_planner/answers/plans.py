@@ -39,6 +39,19 @@ class Priced(TypedDict):
     basis: Annotated[str, "What the runtime rests on.", BASES]
 
 
+class BatchedServing(TypedDict):
+    """How a traced model is served. Its pool's fields for an LLM engine are at their least."""
+
+    max_batch: int
+    max_wait_ms: float
+    host_cores: int
+    host_ms: Annotated[float, "What one core spends on a request."]
+    single_ms: Annotated[float, "A batch of one."]
+    full_batch_ms: float
+    max_rate_rps: Annotated[float, "Of one replica, whatever the latency."]
+    memory_bytes: Annotated[float, "With a full batch, at the top of its interval."]
+
+
 class PlannedPool(ReplicaSettings, Priced):
     model: str
     phase: Annotated[Phase, "A prefill pool serves the decode pool in the next row."]
@@ -50,6 +63,7 @@ class PlannedPool(ReplicaSettings, Priced):
     usd_per_hour: Annotated[float, "Its part of the fleet's: the day's mean, with any reservations."]
     headroom: Annotated[float, "It was sized for steps this many times slower than predicted."]
     command: Annotated[str | None, "What starts one replica. Null if the engine cannot run the plan."]
+    batching: NotRequired[BatchedServing]
 
 
 class Percentiles(TypedDict):
@@ -66,6 +80,7 @@ class ReplayLatencies(TypedDict):
     refused: int
     ttft_ms: Percentiles
     tpot_ms: Percentiles
+    latency_ms: NotRequired[Annotated[Percentiles, "For traced models, whose ttft_ms is the same."]]
 
 
 class ModelLatencies(ReplayLatencies):
@@ -100,6 +115,7 @@ class TimelinePoint(TypedDict):
 
 
 class SloTarget(TypedDict):
+    latency_ms: NotRequired[Annotated[float | None, "For a traced model, whose ttft_ms is the same."]]
     ttft_ms: float | None
     tpot_ms: float | None
     attainment: float

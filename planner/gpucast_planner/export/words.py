@@ -23,6 +23,8 @@ def layout_words(fields: Mapping[str, Any]) -> str:
     ]
     words += [text.format(fields[name]) for name, text in _WORDED.items() if fields.get(name)]
     words += ["fp8 cache"] * (fields.get("kv_dtype") == "fp8")
+    if batching := fields.get("batching"):
+        words.append(f"batches of up to {batching['max_batch']:,}")
     words += [f"shared by {fields.get('shared_by')}"] * (fields.get("shared_by", 1) > 1)
     return ", ".join(words)
 

@@ -27,7 +27,7 @@ def alternatives(plan: Plan, service: Service, pools: Sequence[Pool]) -> list[Al
     sizes = PoolSizes(plan, workload, plan.levels)
     cost, found = sizes.cost(pools), []
     ceiling = (1 - doubt_of(pools)) * cost
-    if sum(pool.gpus for pool in pools) == 1:
+    if sum(pool.gpus for pool in pools) == 1 or service.traced is not None:
         return []
     for words, change, candidates in _changes(sizes, service, pools, ceiling):
         if screened := sizes.screened(candidates, ceiling):

@@ -10,6 +10,7 @@ from gpucast_planner.export.pools import SPLIT_ASSUMPTION, pools_json
 from gpucast_planner.plans.alternatives import alternatives
 from gpucast_planner.plans.exporting import export_fleet
 from gpucast_planner.plans.given_pools import given_pools
+from gpucast_planner.simulation.batching import BATCHING_ASSUMPTION, BatchedOption
 from gpucast_planner.simulation.pools import Pool, Replayed, parts_of, replay
 from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.simulation.summary import REPLAY_ASSUMPTIONS, latencies, load, timeline
@@ -89,7 +90,10 @@ def replayed(
     plan: Plan, pools: Sequence[Pool], slowed_misses: Callable[[Pool], float] = _slowed_misses
 ) -> tuple[answers.Attainment, answers.Replays]:
     """Replay the pools. The attainment opens an answer, and the rest of the results follow its own fields."""
-    plan.assumptions += [*REPLAY_ASSUMPTIONS, *plan.site.assumptions()]
+    for pool in pools:
+        is_traced = isinstance(pool.option, BatchedOption)
+        plan.assumptions += [BATCHING_ASSUMPTION] if is_traced else REPLAY_ASSUMPTIONS
+    plan.assumptions += plan.site.assumptions()
     replays = [replay(pool, headroom=False) for pool in pools]
     if any(pool.prefill for pool in pools):
         plan.assumptions.append(SPLIT_ASSUMPTION)
@@ -118,6 +122,8 @@ def replayed(
     if len(by_workload := _by_workload(replays)) == 1:
         slo = pools[0].workload.slo
         answer["target"] = {"ttft_ms": slo.ttft_ms, "tpot_ms": slo.tpot_ms, "attainment": slo.attainment}
+        if "latency_ms" in answer["replay"]:
+            answer["target"]["latency_ms"] = slo.ttft_ms
     else:
         answer["models"] = [{"model": workload.name, **found} for workload, found in by_workload.items()]
     if later := [

@@ -50,6 +50,8 @@ def _attainment(answer: _Answer) -> Iterator[str]:
         yield f"Every model meets its SLO in replay, and {share} of all requests do."
         return
     limits = [f"{name[:4].upper()} {target[name]:,g} ms" for name in ("ttft_ms", "tpot_ms") if target[name]]
+    if latency_ms := target.get("latency_ms"):
+        limits = [f"{latency_ms:,g} ms"]
     if not limits:
         yield "It keeps up with the traffic in replay. No limit on latency was given."
         return

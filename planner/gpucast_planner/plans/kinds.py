@@ -131,6 +131,8 @@ def answer_plan(
             raise InputError("gpu_info", f"Measured throughputs (gpu_info) make a fleet plan, not {kind}.")
         return _headed(plan_from_throughputs(document), Document())
     plan = Plan(document, predictor, folder, progress, ray_address, export)
+    if plan.given.traced is not None and kind not in ("fleet", "replay", "sweep"):
+        raise InputError("traced", "Only fleet, replay and sweep plans take a traced model.", "unsupported")
     _check_serving_applies(kind, plan)
     for name in ("spares", "budget_usd_per_month") if kind not in ("fleet", "replay", "sweep") else ():
         if getattr(plan.given, name):

@@ -67,7 +67,7 @@ def _traces_read(plan: Plan, documents: Sequence[Mapping[str, object]]) -> objec
     for document in {repr((one.get("traffic"), one.get("workloads"))): one for one in documents}.values():
         with suppress(InputError):  # Its cases give the error.
             for _, service in Plan(document, plan.predictor, plan.folder).services:
-                if (given := traffic_section(service)).is_trace:
+                if service.traced is None and (given := traffic_section(service)).is_trace:
                     last = recorded_trace(plan, given)
     return last
 

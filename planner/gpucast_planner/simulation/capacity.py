@@ -9,6 +9,7 @@ from gpucast_data.readers.traces.requests import Requests
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm_serving.loads import engine_of_replica
 from gpucast_planner.answers.plans import Phase
+from gpucast_planner.simulation.batching import BatchedOption
 from gpucast_planner.simulation.replay import cache_shares
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.spec.slo import Slo
@@ -33,6 +34,9 @@ def capacity_of(
     option: Option, buckets: Buckets, slo: Slo, slowdown: float, phase: Phase = "both"
 ) -> Capacity:
     """Prefixes are taken to be cached and held once, which is the best case."""
+    if isinstance(option, BatchedOption):
+        rate_rps, most_rps = (np.full(len(buckets.shares), it) for it in option.rates_rps(slo, slowdown))
+        return Capacity(rate_rps=rate_rps, most_rps=most_rps)
     deployment, inputs, samples = engine_of_replica(option.deployment), buckets.input_tokens, buckets.samples
     server, reserved = deployment.server, deployment.profile.reserved_output[-1]
     outputs = np.ones_like(inputs) if phase == "prefill" else buckets.output_tokens
@@ -84,6 +88,8 @@ def capacity_of(
 
 def alone_ms(option: Option, requests: Requests, slowdown: float) -> tuple[Floats, Floats]:
     """Each request's TTFT and TPOT on a replica with nothing else to do. Infinite if it does not fit."""
+    if isinstance(option, BatchedOption):
+        return np.full(len(requests), option.alone_ms(slowdown)), np.zeros(len(requests))
     deployment, inputs, outputs = (
         engine_of_replica(option.deployment),
         requests.input_tokens,

@@ -14,6 +14,7 @@ from gpucast_models.workloads.llm_serving.simulator.replaying import (
     Servers,
     request_bytes,
 )
+from gpucast_planner.simulation.batching import BatchedOption
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.spec.slo import Slo
 
@@ -53,6 +54,8 @@ def serve(
 
     ``is_lost`` is shown the run so far at times, and may end it. What is not served by then is refused.
     """
+    if isinstance(option, BatchedOption):
+        return _in_batches(option, replicas, requests, slowdown)
     reading = prefill and Servers(prefill[0].steps, *prefill[1:])
     replay = Replay(Servers(option.steps, replicas, slowdown), requests, prefill=reading, phase=phase)
     for until_s in requests.arrival_s[:: len(requests) // _LOOKS + 1][1:].tolist() if is_lost else ():
@@ -61,3 +64,18 @@ def serve(
             return replay.outcome(Served)
     replay.simulation.run()
     return replay.outcome(Served)
+
+
+def _in_batches(option: BatchedOption, replicas: int, requests: Requests, slowdown: float) -> Served:
+    finish_s, histories, none = np.empty(len(requests)), [], np.zeros_like(requests.input_tokens)
+    for replica in range(min(replicas, len(requests))):
+        finish_s[replica::replicas], history = option.run(requests.arrival_s[replica::replicas], slowdown)
+        histories.append(history)
+    return Served(
+        requests=requests,
+        first_token_s=finish_s,
+        finish_s=finish_s,
+        hit_tokens=none,
+        preemptions=none,
+        histories=histories,
+    )

@@ -88,6 +88,10 @@ class Option:
     def max_batch(self) -> int:
         return self.deployment.planned_batch
 
+    @property
+    def layout_words(self) -> str:
+        return self.deployment.server.split.words
+
     @cached_property
     def steps(self) -> StepTable:
         return StepTable(self.deployment)

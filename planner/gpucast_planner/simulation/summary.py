@@ -6,6 +6,7 @@ import numpy as np
 
 from gpucast_models.stats.arrays import Floats
 from gpucast_planner.answers.plans import Percentiles, ReplayLatencies, ReplayLoad, TimelinePoint
+from gpucast_planner.simulation.batching import BatchedOption
 from gpucast_planner.simulation.pools import Replayed
 from gpucast_planner.spec.site import Site
 
@@ -43,13 +44,16 @@ def latencies(replays: Sequence[Replayed]) -> ReplayLatencies:
     decodes = np.concatenate([one.served.requests.output_tokens > 1 for one in replays])
     ttft_ms = np.concatenate([one.served.ttft_ms for one in replays])
     tpot_ms = np.concatenate([one.served.tpot_ms for one in replays])
-    return {
+    found: ReplayLatencies = {
         "slo_attainment": float(np.average(meets, weights=weights)) if len(meets) else 1.0,
         "requests": len(meets),
         "refused": int(np.isinf(ttft_ms).sum()),
         "ttft_ms": percentiles(ttft_ms, weights),
         "tpot_ms": percentiles(tpot_ms[decodes], weights[decodes]),
     }
+    if all(isinstance(one.pool.option, BatchedOption) for one in replays):
+        found["latency_ms"] = found["ttft_ms"]
+    return found
 
 
 def _load_over(replays: Sequence[Replayed], site: Site, edges_s: Floats) -> tuple[Floats, Floats]:

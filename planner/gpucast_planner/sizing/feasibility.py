@@ -11,6 +11,7 @@ from gpucast_models.stats.arrays import Floats
 from gpucast_planner.simulation.capacity import alone_ms, meets_alone
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.simulation.served_model import Workload, read_workload
+from gpucast_planner.simulation.traced_model import traced_workload
 from gpucast_planner.sizing.pool_sizes import PoolSizes
 from gpucast_planner.spec.plan import Plan, Service
 from gpucast_planner.spec.slo import rounded_up
@@ -30,7 +31,10 @@ def reachable_workload(
     usable: Callable[[Workload], Workload] = lambda workload: workload,
 ) -> Workload:
     """Read a workload, without headroom if only that makes its SLO reachable. Otherwise an InputError."""
-    workload = usable(read_workload(plan, service, place, holds_out=holds_out, splits=splits))
+    if service.traced is not None:
+        workload = traced_workload(plan, service, place, holds_out=holds_out)
+    else:
+        workload = usable(read_workload(plan, service, place, holds_out=holds_out, splits=splits))
     if _is_reachable(plan, workload):
         return workload
     central = workload.at_confidence(0.5)
@@ -88,7 +92,7 @@ def _refusal(plan: Plan, workload: Workload) -> InputError:
         )
     option, figures = found
     sentences = [
-        f"The best {name} is {figure}, on {option.gpu.name} with {option.deployment.server.split.words}; "
+        f"The best {slo.key(name)} is {figure}, on {option.gpu.name} with {option.layout_words}; "
         f"the SLO asks {getattr(slo, name):g}."
         for name, figure in figures.items()
     ]
@@ -98,7 +102,7 @@ def _refusal(plan: Plan, workload: Workload) -> InputError:
     if share := next((share for share in lower if share >= 0.01 and holds(best, attainment=share)), None):
         sentences.append(f"The best attainment of this SLO is {share:.1%}.")
     return InputError(
-        f"slo.{next(iter(figures))}",
+        f"slo.{slo.key(next(iter(figures)))}",
         f"No candidate meets the SLO of {workload.name} for {slo.attainment:.1%} of requests, however many "
         f"replicas it has. {' '.join(sentences)}",
         "slo_unreachable",

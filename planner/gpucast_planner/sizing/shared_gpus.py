@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from gpucast_data.schema.errors import InputError
+from gpucast_planner.simulation.batching import BatchedOption
 from gpucast_planner.simulation.pools import Pool, fewest
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.simulation.served_model import Workload
@@ -80,6 +81,8 @@ class Sharing:
 
 def _can_share(option: Option) -> bool:
     """Only vLLM takes a fixed share of the whole memory, whatever else has started on the GPU."""
+    if isinstance(option, BatchedOption):
+        return False
     server = option.deployment.server
     return (
         option.gpus == 1

@@ -52,6 +52,7 @@ class Service:
     """One model under load. Its parts are checked by the commands that use them."""
 
     model: Any = nested("A Hugging Face id, or the object in a config.json.")
+    traced: Any = nested("In the place of model: a PyTorch model that is no LLM, as in docs/services.md.")
     traffic: Any = nested("A rate with lengths, or a trace.")
     slo: Any = nested("Limits on latency.")
     serving: Any = nested("The engine's settings. A list gives the values to search.")
@@ -115,6 +116,7 @@ class Plan:
         self.site = declared(Site, self.given.site, "site")
         self.notices: list[Notice] = []
         self.assumptions: list[str] = []
+        self.traced_models: dict[int, Any] = {}
         self._progress, self._place = progress, ("Planning", 0, 1)
 
     def warn(self, code: str, text: str) -> None:
@@ -170,7 +172,7 @@ class Plan:
         given = self.given
         if given.workloads is None:
             return [("", given)]
-        if given.model is not None or given.traffic is not None:
+        if any(part is not None for part in (given.model, given.traced, given.traffic)):
             raise InputError("workloads", "Give either workloads, or model and traffic, not both.")
         places = {
             f"workloads.{at}": item

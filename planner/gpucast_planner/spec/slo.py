@@ -23,6 +23,10 @@ class Slo:
         "number", "The share of requests that must meet both.", 0.95, minimum=0.01, maximum=1
     )
 
+    def key(self, limit: str) -> str:
+        """What a plan calls one of the limits."""
+        return limit
+
     @property
     def limits_ms(self) -> tuple[float, float]:
         return self.ttft_ms or math.inf, self.tpot_ms or math.inf
@@ -42,6 +46,16 @@ class Slo:
         return np.asarray(
             (ttft_ms <= ttft_limit_ms) & (tpot_ms <= tpot_limit_ms) & np.isfinite(ttft_ms + tpot_ms)
         )
+
+
+class LatencySlo(Slo):
+    """For requests with one result, which counts as their first token."""
+
+    def key(self, limit: str) -> str:
+        return "latency_ms"
+
+    def __str__(self) -> str:
+        return super().__str__().replace("TTFT", "a latency of")
 
 
 def headroom(log_end: float, confidence: float) -> float:

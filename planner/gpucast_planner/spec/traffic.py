@@ -63,6 +63,7 @@ class SteadyTraffic(TrafficShape, Traffic):
     output_tokens: int
     generates: bool = True
     seed: int = 0
+    least_duration_s: float = _LEAST_DURATION_S
 
     def requests(self, scale: float = 1) -> Requests:
         rate_rps = self.rate_rps * scale
@@ -85,7 +86,7 @@ class SteadyTraffic(TrafficShape, Traffic):
         return replace(self, seed=seed)
 
     def _duration_s(self) -> float:
-        return max(_LEAST_DURATION_S, _SECONDS_A_TOKEN * self.output_tokens, _RAMPS * ramp_s(self))
+        return max(self.least_duration_s, _SECONDS_A_TOKEN * self.output_tokens, _RAMPS * ramp_s(self))
 
 
 class TraceTraffic(Traffic):

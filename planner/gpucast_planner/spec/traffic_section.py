@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 _MOST_RPS = 1e7
 _FEW_REQUESTS = 100
+# Requests with one result settle into their queues within this many of their latencies, or seconds.
+_LATENCIES_REPLAYED, _LEAST_S = 50, 20
 # A small request to the service can unpack to this much.
 _MOST_SERVED_REQUESTS, _MOST_SERVED_BYTES = 5_000_000, 2**29
 _SOURCES = ("trace", "trace_text", "trace_base64")
@@ -99,8 +101,29 @@ def traffic_section(service: Service, generates: bool = True) -> TrafficSection:
     return given
 
 
+def read_arrivals(
+    plan: Plan, service: Service, slo: Slo, *, holds_out: bool
+) -> tuple[Traffic, Traffic | None]:
+    """As ``read_traffic``, for a traced model, whose requests are all alike."""
+    if service.traffic is None:
+        raise missing("traffic", "{rate_rps} or {trace}")
+    given = declared(TrafficSection, service.traffic, "traffic")
+    for name in (*_OF_A_RATE, "samples", "lengths"):
+        if getattr(given, name) != fields_of(TrafficSection)[name].default:
+            message = f"traffic.{name} is for an LLM. A traced model's requests have its inputs' shapes."
+            raise InputError(f"traffic.{name}", message)
+    if given.is_trace:
+        return read_traffic(plan, given, slo, generates=False, holds_out=holds_out, has_lengths=False)
+    if given.rate_rps is None:
+        raise missing("traffic.rate_rps", "give it, or a trace")
+    steady = SteadyTraffic(rate_rps=given.rate_rps, input_tokens=1, output_tokens=1, generates=False)
+    if slo.ttft_ms:
+        steady = replace(steady, least_duration_s=max(_LATENCIES_REPLAYED * slo.ttft_ms / 1000, _LEAST_S))
+    return steady, None
+
+
 def read_traffic(
-    plan: Plan, given: TrafficSection, slo: Slo, *, generates: bool, holds_out: bool
+    plan: Plan, given: TrafficSection, slo: Slo, *, generates: bool, holds_out: bool, has_lengths: bool = True
 ) -> tuple[Traffic, Traffic | None]:
     """The traffic to size for, and any that is held out, if this kind of plan ``holds_out``."""
     if not given.is_trace:
@@ -108,7 +131,7 @@ def read_traffic(
             raise missing("traffic.rate_rps", "give it, or a trace")
         lengths = {name: getattr(given, name) for name in (*_OF_A_RATE, "samples")}
         return SteadyTraffic(rate_rps=given.rate_rps, generates=generates, **lengths), None
-    requests = replace(recorded_trace(plan, given).requests, samples=given.samples)
+    requests = replace(recorded_trace(plan, given, has_lengths=has_lengths).requests, samples=given.samples)
     if not generates:
         requests = replace(requests, output_tokens=np.ones_like(requests.output_tokens))
     resized = given.rate_rps / TraceTraffic(requests).rate_rps if given.rate_rps else 1
@@ -138,12 +161,12 @@ def read_traffic(
     return replayed(requests.take(slice(cut))), replayed(requests.take(slice(cut, None)))
 
 
-def recorded_trace(plan: Plan, given: TrafficSection) -> "RecordedTrace":
+def recorded_trace(plan: Plan, given: TrafficSection, *, has_lengths: bool = True) -> "RecordedTrace":
     """Read the trace, and add how it was read to the plan's assumptions."""
     from gpucast_data.readers.traces.reading import TraceOptions, read_trace
 
     said = {name: getattr(given, name) for name in _OF_A_TRACE}
-    options = TraceOptions(columns=_columns(given.columns), **said)
+    options = TraceOptions(columns=_columns(given.columns), has_lengths=has_lengths, **said)
     if not plan.predictor.local:
         options = replace(options, most_requests=_MOST_SERVED_REQUESTS, most_bytes=_MOST_SERVED_BYTES)
     with laid_to("traffic.trace"):

@@ -84,8 +84,11 @@ class TraceColumns:
         return iter(dict.fromkeys(filter(None, (self.time, self.date, self.count, self.hashes, *lengths))))
 
 
-def choose_columns(head: Mapping[str, pa.Array], given: Mapping[str, str | None]) -> TraceColumns:
+def choose_columns(
+    head: Mapping[str, pa.Array], given: Mapping[str, str | None], has_lengths: bool = True
+) -> TraceColumns:
     """``given`` names the columns that the user chose, by role."""
+    sides = tuple(_SIDES) if has_lengths else ()
     names = sorted(head, key=lambda name: name.count("."))
     found = {
         "time": sorted(_times(names), key=lambda name: _time_rank(name, head[name])),
@@ -96,16 +99,17 @@ def choose_columns(head: Mapping[str, pa.Array], given: Mapping[str, str | None]
     }
     for role, name in given.items():
         found[role] = [] if name is None else [_named(role, name, names)]
-    for role in ("time", *_SIDES):
+    needed = "timestamp" + ", input_tokens and output_tokens" * has_lengths
+    for role in ("time", *sides):
         if not found[role]:
             raise InputError(
                 "trace",
-                f"The trace has no {role} column. It needs timestamp, input_tokens and output_tokens, and "
+                f"The trace has no {role} column. It needs {needed}, and "
                 f"has {_listed(list(head)) or 'none'}. Rename one, or name it in traffic.columns.{role}.",
                 "missing_field",
             )
     time = found["time"][0]
-    chosen = [found[role][0] for role in ("time", "count", *_SIDES) if found[role]]
+    chosen = [found[role][0] for role in ("time", "count", *sides) if found[role]]
     if len(set(chosen)) < len(chosen):
         raise InputError("trace", "traffic.columns gives one column two roles. Name another.")
     if "date" not in given:  # Beside a bare time of day, a date counts whatever its name.
@@ -117,9 +121,9 @@ def choose_columns(head: Mapping[str, pa.Array], given: Mapping[str, str | None]
         date=next((name for name in found["date"] if name != time), None),
         count=next(iter(found["count"]), None),
         # The requests of one row would all look like one prompt.
-        hashes=None if found["count"] else next(iter(found["hash_ids"]), None),
-        lengths={side: found[side] for side in _SIDES},
-        parts={side: [one for one in _matching(_PARTS[side], names) if one not in chosen] for side in _SIDES},
+        hashes=None if found["count"] or not sides else next(iter(found["hash_ids"]), None),
+        lengths={side: found[side] for side in sides},
+        parts={side: [one for one in _matching(_PARTS[side], names) if one not in chosen] for side in sides},
         has_status=bool(_matching(_STATUS, names)),
     )
 

@@ -37,6 +37,8 @@ class TraceOptions:
     date_order: str | None = None
     lengths: str | None = None
     spread: bool = True
+    has_lengths: bool = True
+    """If not, only times are read, and every request has one token each way."""
     most_requests: int = MAX_TRACE_REQUESTS
     most_bytes: int = MAX_TRACE_BYTES
 
@@ -54,13 +56,14 @@ def read_trace(source: str | Path | bytes, options: TraceOptions | None = None) 
     """Read a file, or its content, gzipped or not."""
     options = options or TraceOptions()
     check_size(source, options.most_bytes, options.most_requests)
-    rows = TraceRows(source, options.columns, options.most_requests)
+    rows = TraceRows(source, options.columns, options.most_requests, options.has_lengths)
     columns, notices = rows.columns, _left_out_notices(rows)
     _check_count(rows.count + bool(rows.count and columns.count), options)
     clock = Clock(columns.time, rows.place, rows.pop("#kept"), options.time_unit)
     seconds = _seconds(rows, clock, options.date_order)
     counts = rows.pop(columns.count).astype(np.int64) if columns.count else None
-    lengths = _lengths(rows, counts, options.lengths, notices)
+    ones = [np.ones(rows.count, np.int32)] * 2
+    lengths = _lengths(rows, counts, options.lengths, notices) if options.has_lengths else ones
     prefixes, sharing = _prefixes(rows, lengths[0], notices)
     requests = _in_order(clock, Requests(seconds, lengths[0], lengths[1], prefixes), counts, options)
     if not (span_s := float(requests.arrival_s[-1])):
@@ -76,10 +79,11 @@ def read_trace(source: str | Path | bytes, options: TraceOptions | None = None) 
         [first, *(it for it in rest if it in rows.stand_ins)] for first, *rest in columns.lengths.values()
     ]
     used = {*times, *chain(*sides, *columns.parts.values()), columns.count or "", columns.hashes or ""}
+    read = f", and its lengths from {' and '.join(map(' or '.join, sides))}" * options.has_lengths
     return RecordedTrace(
         Requests(requests.arrival_s, inputs, outputs, requests.prefixes),
-        f"The trace's time was read from {' and '.join(times)} ({clock.form}), and its lengths from "
-        f"{' and '.join(map(' or '.join, sides))}: {len(requests):,} requests over "
+        f"The trace's time was read from {' and '.join(times)} ({clock.form}){read}: "
+        f"{len(requests):,} requests over "
         f"{duration(span_s)}, a mean of {cell_text(len(requests) / span_s)} a second.{sharing}",
         [*clock.notices, *notices, *unused_notices(rows.names, columns, used)],
     )

@@ -31,12 +31,18 @@ _DIGITS_OF_A_DATE = re.compile(r"20[0-4]\d{11}\b")
 class TraceRows:
     """Reads the rows that have lengths, and stops soon after ``most_rows``."""
 
-    def __init__(self, source: str | Path | bytes, named: Mapping[str, str | None], most_rows: int) -> None:
+    def __init__(
+        self,
+        source: str | Path | bytes,
+        named: Mapping[str, str | None],
+        most_rows: int,
+        has_lengths: bool = True,
+    ) -> None:
         records = open_records(source)
         head = records.head.cells
         self.place, self._separator = records.place, records.separator
         self.names = [name for name, cells in head.items() if cells.null_count < len(cells)]
-        self.columns = columns = choose_columns(head, named)
+        self.columns = columns = choose_columns(head, named, has_lengths)
         self.stand_ins: set[str] = set()
         samples = {name: head[name].drop_null()[:_SAMPLED_ROWS].to_pylist() for name in columns}
         self._marks = {name: proven_marks(texts) for name, texts in samples.items()}
@@ -64,7 +70,7 @@ class TraceRows:
             is_filled = is_filled[:-1]
             batch = Batch(batch.rows[:-1], {name: batch.cells[name][:-1] for name in columns})
         found = {names[0]: self._length(batch, *names) for names in columns.lengths.values()}
-        inputs, outputs = (found[names[0]] for names in columns.lengths.values())
+        inputs, outputs = found.values() or np.ones((2, len(is_filled)))
         has_lengths = ~np.isnan(inputs) | (~np.isnan(outputs) & (not columns.has_status))
         if columns.has_status:  # A request that failed has no output.
             np.nan_to_num(outputs, copy=False)

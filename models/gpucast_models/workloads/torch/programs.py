@@ -59,12 +59,7 @@ def trace_program(program: Any, inputs: Any, step: TracedStep) -> Trace:
 
 def _read_trace(path: str, inputs: Any, step: TracedStep) -> Trace:
     trace = Trace.from_json(parse_json(read_text(Path(path).expanduser()), "program"))
-    for name, value in vars(step).items():
-        if value not in (getattr(TracedStep, name), getattr(trace.step, name)):
-            was = getattr(trace.step, name)
-            raise InputError(
-                name, f"The trace was made with {name} {was}. Trace the model again to change it."
-            )
+    trace.check_step(step)
     if inputs is not None:
         raise InputError(
             "inputs", "A saved trace has its inputs fixed. Trace the model again to change them."

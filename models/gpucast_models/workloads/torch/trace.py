@@ -103,6 +103,14 @@ class Trace:
     warnings: tuple[str, ...]
     """What the tracer had to assume. They are stored as text, and answers give them all one code."""
 
+    def check_step(self, asked: TracedStep) -> None:
+        """A saved trace keeps the options that it was made with."""
+        for name, value in vars(asked).items():
+            if value not in (getattr(TracedStep, name), was := getattr(self.step, name)):
+                raise InputError(
+                    name, f"The trace was made with {name} {was}. Trace the model again to change it."
+                )
+
     def to_json(self) -> dict[str, Any]:
         """Ops name their tensors by position in a table, as most tensors appear many times."""
         table: dict[TensorSpec, int] = {}
