@@ -22,15 +22,17 @@ def option(predictor, base):
 
 def test_the_tables_give_the_deployments_own_step_costs(option):
     random = np.random.default_rng(0)
-    tokens, batch, context, prompt = (
+    tokens, batch, context, cached = (
         np.round(2 ** random.uniform(*ends, 300)) for ends in ((4, 13), (0, 8), (6, 13), (7, 14))
     )
     tokens[:100], batch[-100:] = 0, 0
-    exact = option.deployment.step(tokens, batch, context, prompt)
+    exact = option.deployment.step(
+        tokens, batch, context, cached + tokens, cached_tokens=cached, reread_tokens=0
+    )
     step_s, watts = np.transpose(
         [
             option.steps.step(int(new), middle, int(decoding), length)
-            for new, middle, decoding, length in zip(tokens, prompt / 2, batch, context, strict=True)
+            for new, middle, decoding, length in zip(tokens, cached + tokens / 2, batch, context, strict=True)
         ]
     )
     for ours, theirs in ((1000 * step_s, exact.time_ms), (watts + option.gpu.idle_w, exact.power_w)):
