@@ -17,6 +17,7 @@ from gpucast_data.io.formatting import counted, duration, percent
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.schema.answers import Estimate
 from gpucast_data.schema.errors import InputError, shown
+from gpucast_data.schema.progress import Progress
 from gpucast_planner.cluster.forecast_answers import Backtest, Fidelity, OutcomeScores, Replayed, Whatif
 from gpucast_planner.cluster.forecast_options import BacktestOptions, WhatifOptions
 
@@ -33,7 +34,7 @@ def backtest(
     cluster: Any,
     options: BacktestOptions,
     inputs: list[Path],
-    progress: Any,
+    progress: Progress,
     csv: Annotated[
         Path | None, typer.Option("--csv", metavar="FILE", help="Also write each job's forecast.")
     ] = None,
@@ -63,7 +64,7 @@ def backtest(
 def whatif(
     cluster: Any,
     options: WhatifOptions,
-    progress: Any,
+    progress: Progress,
     profile: Annotated[
         list[str] | None,
         typer.Option(

@@ -11,6 +11,7 @@ from gpucast.cli.options import JsonOption, PricesOption
 from gpucast.cli.output import print_json, print_sentences, print_table, print_warning
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.readers.prices import read_prices, shipped_prices
+from gpucast_data.schema.progress import Progress
 from gpucast_planner.cluster.report_tables import WASTE_TITLES, amount, headlines, titled_tables
 from gpucast_planner.cluster.report_types import ClusterReport
 
@@ -24,7 +25,7 @@ _MOST_ROWS = 14
 def report(
     cluster: "Cluster",
     inputs: list[Path],
-    progress: Callable[[str, int, int], None],
+    progress: Progress,
     prices: PricesOption = None,
     page: Annotated[
         Path | None, typer.Option("--report", metavar="FILE", help="Also write one self-contained HTML page.")

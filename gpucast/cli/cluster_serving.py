@@ -15,6 +15,7 @@ from gpucast_data.io.formatting import cell_text, counted
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.readers.prices import read_prices
 from gpucast_data.schema.errors import InputError
+from gpucast_data.schema.progress import Progress
 from gpucast_planner.cluster.serving_types import (
     ClusterServing,
     ObservedLoad,
@@ -31,7 +32,7 @@ def serving(
     cluster: "Cluster",
     options: ServingOptions,
     inputs: list[Path],
-    progress: Callable[[str, int, int], None],
+    progress: Progress,
     prices: PricesOption = None,
     plan: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the plan file, for 'gpucast plan'.")

@@ -3,13 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from gpucast_data.io.flattening import Row, columns_of
 from gpucast_data.io.formatting import cell_text, printable_lines, table_text
 from gpucast_data.schema.errors import InputError
+from gpucast_data.schema.progress import Progress
 
 
 def print_json(value: object) -> None:
@@ -65,7 +66,7 @@ _QUIET_S = 2
 
 
 @contextmanager
-def progress_on_stderr() -> Iterator[Callable[[str, int, int], None]]:
+def progress_on_stderr() -> Iterator[Progress]:
     """A callback of (step, done, total): a bar on a terminal, and otherwise plain lines for a log."""
     from rich import progress as bars
     from rich.console import Console
@@ -89,13 +90,13 @@ def progress_on_stderr() -> Iterator[Callable[[str, int, int], None]]:
 
 
 @contextmanager
-def progress_if_long() -> Iterator[Callable[[str, int, int], None]]:
+def progress_if_long() -> Iterator[Progress]:
     """The same, but quick work shows nothing."""
     due_at = time.monotonic() + _QUIET_S
     with ExitStack() as stack:
 
         @cache
-        def shown() -> Callable[[str, int, int], None]:
+        def shown() -> Progress:
             return stack.enter_context(progress_on_stderr())
 
         def show(step: str, done: int, total: int) -> None:

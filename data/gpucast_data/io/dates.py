@@ -13,9 +13,11 @@ from dateutil.parser import parse
 from numpy.typing import NDArray
 
 from gpucast_data.io.cells import DATE_ORDERS
+from gpucast_data.io.periods import DAY_S, HOUR_S
 from gpucast_data.schema.errors import InputError, shown
 
-DAY_S = 86_400
+# The years 2001 to 2049, as a spreadsheet's days.
+SERIAL_DAYS = (36_892, 54_789)
 _EPOCH, _SPREADSHEET_EPOCH = date(1970, 1, 1), date(1899, 12, 30)
 # Stands in for a year that is not written. It has a 29 February.
 _NO_YEAR = 1904
@@ -148,7 +150,7 @@ class DateColumn:
             raise self._error(
                 unknown, "does not say how its zone stands to the other rows'", "14:30:00-07:00"
             )
-        return np.array([3600 * (offset or 0) for offset in offsets], float)
+        return np.array([HOUR_S * (offset or 0) for offset in offsets], float)
 
     def _days(self, order: str | None, relative: bool) -> list[date]:
         spellings, fitting = self._spellings, [order] if order else list(DATE_ORDERS)
@@ -195,7 +197,7 @@ def _split(cells: pa.Array) -> tuple[NDArray[np.float64], pa.Array]:
     first, second, third = (joined("0", parts[name]).cast("int64").to_numpy() for name in list(parts)[1:4])
     hours = np.where(has("half"), first % 12 + 12 * has("half", "p"), first)
     form = np.select([has("third"), has("fraction"), has("half")], [0, 1, 2], 3)
-    whole = np.where(form == 1, 60 * first + second, 3600 * hours + 60 * second + third)
+    whole = np.where(form == 1, 60 * first + second, HOUR_S * hours + 60 * second + third)
     clock = pa.array(["hh:mm:ss", "mm:ss.0", "hh:mm", "xx:xx"]).take(form)
     rest = joined(parts["before"], clock, parts["after"], between="\n")
     return (

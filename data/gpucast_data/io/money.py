@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 from gpucast_data.fields import Field, declare
 from gpucast_data.io.cells import AmbiguousNumberError, typed_number
+from gpucast_data.io.periods import HOUR_S, HOURS_A_MONTH, HOURS_A_YEAR
 from gpucast_data.schema.errors import InputError, shown
 
 MAX_USD_PER_GPU_HOUR = 100_000
 _MOST_GPUS = 72
-HOURS_A_MONTH = 730  # as the clouds bill it
 
 _PERIODS = {
-    1 / 3600: "second seconds sec secs s",
+    1 / HOUR_S: "second seconds sec secs s",
     1 / 60: "minute minutes min mins",
     1: "hour hours hr hrs h hourly",
     24: "day days daily",
     168: "week weeks wk weekly",
     HOURS_A_MONTH: "month months mo mth mon monthly",
-    12 * HOURS_A_MONTH: "year years yr annum yearly annual annually",
+    HOURS_A_YEAR: "year years yr annum yearly annual annually",
 }
 HOURS = {word: hours for hours, words in _PERIODS.items() for word in words.split()}
 _ONE_GPU = {"gpu", "card", "accelerator", "chip", "device", "each", "ea", "unit"}

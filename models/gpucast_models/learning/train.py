@@ -20,6 +20,7 @@ from gpucast_data.importers import (
 from gpucast_data.importers.datasets import is_for_checking
 from gpucast_data.kernels import KERNELS
 from gpucast_data.schema.errors import InputError
+from gpucast_data.schema.progress import Progress, silent
 from gpucast_models.bundle.family import Family, KernelScores
 from gpucast_models.bundle.power import PART as POWER
 from gpucast_models.bundle.storage import Bundle
@@ -37,7 +38,7 @@ from gpucast_models.kernels.fitting.one_family import (
 )
 from gpucast_models.kernels.fitting.row_predictions import joined
 from gpucast_models.kernels.fitting.rows import Rows
-from gpucast_models.kernels.fitting.scores import Progress, combine, score_predictions, silent
+from gpucast_models.kernels.fitting.scores import combine, score_predictions
 from gpucast_models.kernels.other_labs import PART as LABS
 from gpucast_models.learning.calibrate import Recalibration
 from gpucast_models.learning.parts import PARTS, fit_parts

@@ -9,6 +9,7 @@ from gpucast_data.io.formatting import counted, iso_time
 from gpucast_data.readers.cluster.reading import Cluster, instant_s
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice, warned
+from gpucast_data.schema.progress import Progress, silent
 from gpucast_models.stats.arrays import Floats, Ints
 from gpucast_planner.cluster.forecast_answers import (
     Backtest,
@@ -20,12 +21,11 @@ from gpucast_planner.cluster.forecast_answers import (
 from gpucast_planner.cluster.forecast_options import BacktestOptions
 from gpucast_planner.cluster.forecasts import LEAST_JOBS, forecast
 from gpucast_planner.cluster.like_jobs import LIKE, SHORTEST_S, Outcome, PastJobs, closeness
-from gpucast_planner.spec.plan import Progress
 
 _RECENT_JOBS = 20
 
 
-def backtest(cluster: Cluster, options: BacktestOptions, progress: Progress | None = None) -> Backtest:
+def backtest(cluster: Cluster, options: BacktestOptions, progress: Progress = silent) -> Backtest:
     history = cluster.jobs()
     jobs = history.jobs
     if cluster.inventory:  # A job that names no limit has its partition's.

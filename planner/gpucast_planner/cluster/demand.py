@@ -8,7 +8,7 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
-from gpucast_data.io.dates import DAY_S
+from gpucast_data.io.periods import DAY_S, HOUR_S, HOURS_A_YEAR, WEEK_S
 from gpucast_data.readers.cluster.inventory import known_gpu
 from gpucast_data.readers.prices import Prices
 from gpucast_data.schema.answers import ENDS, Estimate, divided_by, estimate_of
@@ -17,10 +17,9 @@ from gpucast_models.stats.arrays import Floats
 from gpucast_planner.cluster.forecast_answers import BatchDemand
 from gpucast_planner.cluster.forecast_options import WhatifOptions
 from gpucast_planner.cluster.replay_nodes import ReplayNodes
-from gpucast_planner.spec.site import HOURS_A_YEAR
 
 MAX_JOBS = 3_000_000
-_WEEK_S, _QUARTER_S = 7 * DAY_S, HOURS_A_YEAR / 4 * 3600
+_QUARTER_S = HOURS_A_YEAR / 4 * HOUR_S
 _LEAST_TREND_WEEKS, _MOST_TREND_WEEKS = 12, 52
 # plan buy looks this far beyond its first quarter, by default.
 _QUARTERS_AHEAD = 7
@@ -40,7 +39,7 @@ def with_demand(jobs: pd.DataFrame, demand: float) -> pd.DataFrame:
     )
     work = (jobs.gpus * jobs.runtime_s).to_numpy(float)
     # Whole weeks, or days, keep the rhythm of the load.
-    step_s = next((step for step in (_WEEK_S, DAY_S) if span_s >= 2 * step), span_s / 24)
+    step_s = next((step for step in (WEEK_S, DAY_S) if span_s >= 2 * step), span_s / 24)
     steps = math.ceil(span_s / step_s)
     copies = []
     for copy in range(math.ceil(demand)):
@@ -60,12 +59,12 @@ def batch_demand(jobs: pd.DataFrame, gpu: str, gpu_hours: Floats, options: Whati
     last_s = jobs.arrival_s.max()
     ago_s = last_s - jobs.arrival_s.to_numpy(float)
     span_s = ago_s.max()
-    if span_s < _WEEK_S:  # Work that arrives in a moment still takes its time.
+    if span_s < WEEK_S:  # Work that arrives in a moment still takes its time.
         span_s = max((jobs.start_s + jobs.runtime_s).max() - jobs.arrival_s.min(), 1)
     hours = gpu_hours[ago_s <= _QUARTER_S].sum() * _QUARTER_S / min(span_s, _QUARTER_S)
-    weeks = min(int(ago_s.max() // _WEEK_S), _MOST_TREND_WEEKS)
-    weekly = np.bincount((ago_s // _WEEK_S).astype(int), gpu_hours)[:weeks][::-1]
-    trend = _trend(weekly * _QUARTER_S / _WEEK_S / hours) if weeks >= _LEAST_TREND_WEEKS and hours else None
+    weeks = min(int(ago_s.max() // WEEK_S), _MOST_TREND_WEEKS)
+    weekly = np.bincount((ago_s // WEEK_S).astype(int), gpu_hours)[:weeks][::-1]
+    trend = _trend(weekly * _QUARTER_S / WEEK_S / hours) if weeks >= _LEAST_TREND_WEEKS and hours else None
     growth = options.growth_per_quarter
     if growth is None:
         # A plan compounds its growth and the trend is a line, so the two are made to meet at the plan's end.
@@ -83,7 +82,7 @@ def _trend(weekly: Floats) -> Estimate:
     """A line through the weeks: what it rises by in a quarter."""
     (slope, _), covariance = np.polyfit(np.arange(len(weekly)), weekly, 1, cov=True)
     doubt = NormalDist().inv_cdf(0.95) * math.sqrt(covariance[0, 0])
-    return estimate_of(float((slope + off) * _QUARTER_S / _WEEK_S) for off in (0, -doubt, doubt))
+    return estimate_of(float((slope + off) * _QUARTER_S / WEEK_S) for off in (0, -doubt, doubt))
 
 
 def buy_plan(

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpucast_data.schema.progress import Progress, silent
 from gpucast_models.stats.arrays import Floats, Ints, Mask
 from gpucast_planner.cluster.like_jobs import SHORTEST_S, Outcome, PastJobs, Precedents, closeness
 from gpucast_planner.cluster.safe_limits import MOST_CUT_SHARES, LimitChooser, Rungs, rungs_for
-from gpucast_planner.spec.plan import Progress
 
 # What each kind of likeness adds to the logarithm of a vote, for runtimes and for waits, until a history says
 # otherwise. `python -m research.cluster_forecasts` fits them. Those of names, queues and GPU types
@@ -71,7 +71,7 @@ class _Learned(NamedTuple):
     chooser: LimitChooser
 
 
-def forecast(past: PastJobs, rows: Ints, progress: Progress | None = None) -> pd.DataFrame:
+def forecast(past: PastJobs, rows: Ints, progress: Progress = silent) -> pd.DataFrame:
     """A row for each of ``rows``. ``chance_cut`` is the chance that ``limit_s`` ends the job sooner."""
     refits = [0, LEAST_JOBS]
     while refits[-1] <= len(past.ended):
@@ -84,8 +84,7 @@ def forecast(past: PastJobs, rows: Ints, progress: Progress | None = None) -> pd
         for some, some_prices in zip(_batches(in_stage), _batches(prices), strict=True):
             parts.append(_forecast(past, some, learned, some_prices))
             done += len(some)
-            if progress:
-                progress("Forecasting jobs", done, len(rows))
+            progress("Forecasting jobs", done, len(rows))
     return pd.concat(parts).loc[rows]
 
 

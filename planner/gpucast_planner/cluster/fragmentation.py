@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from gpucast_data.io.periods import HOUR_S
 from gpucast_data.readers.cluster.gpu_types import short_host
 from gpucast_data.readers.cluster.history import JobHistory
 from gpucast_data.readers.cluster.inventory import Inventory
-from gpucast_data.readers.cluster.job_columns import Floats
+from gpucast_models.stats.arrays import Floats
 from gpucast_planner.cluster.placement import placements
 from gpucast_planner.cluster.spending import Period
 
@@ -20,7 +21,7 @@ def stranded_gpus(history: JobHistory, inventory: Inventory, period: Period) -> 
     if placed.empty:
         return None
     count = min(_MOST_INSTANTS, max(_MOST_CELLS // len(inventory.nodes), 100))
-    step_s = period.hours * 3600 / count
+    step_s = period.hours * HOUR_S / count
 
     def summed(groups: Floats, size: int, from_s: Floats, until_s: Floats, amounts: Floats) -> Floats:
         """For each group at each instant, the amounts whose spans hold it."""

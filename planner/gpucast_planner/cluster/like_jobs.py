@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpucast_data.io.periods import DAY_S, HOUR_S
 from gpucast_data.readers.cluster.history import hit_limit
 from gpucast_models.stats.arrays import Floats, Ints, Mask
 
@@ -32,7 +33,6 @@ _CIRCLES = (
 _COMPARED = ("user", "account", "queue", "name", "stem", "gpu", "gpus", "limit_s")
 _PLACES = np.concatenate([np.arange(count) for _, count in _CIRCLES])
 _IS_NEAREST = np.arange(len(_PLACES)) < LIKE_JOBS
-_HOUR_S, _DAY_S = 3600, 86_400
 
 
 class Precedents(NamedTuple):
@@ -146,9 +146,9 @@ class PastJobs:
         return {
             "since_submit": np.log1p(apart_s / 60),
             "since_end": np.log1p((self.submit_s[own] - self._end_s[others]) / 60),
-            "time_of_day": np.cos(2 * np.pi * apart_s / _DAY_S),
-            "daily": in_step(_DAY_S, 300),
-            "hourly": in_step(_HOUR_S, 30),
+            "time_of_day": np.cos(2 * np.pi * apart_s / DAY_S),
+            "daily": in_step(DAY_S, 300),
+            "hourly": in_step(HOUR_S, 30),
         }
 
     def _of_run(self, own: Ints, others: Ints, real_s: Floats) -> dict[str, Floats]:

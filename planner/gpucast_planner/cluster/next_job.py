@@ -12,6 +12,7 @@ from gpucast_data.readers.cluster.reading import Cluster
 from gpucast_data.schema.answers import Estimate, estimate_of
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice, warned
+from gpucast_data.workloads.cluster import USUAL_NODE
 from gpucast_planner.cluster.forecast_answers import NextJob, NextJobRequest
 from gpucast_planner.cluster.forecast_options import NextJobOptions
 from gpucast_planner.cluster.forecasts import forecast
@@ -28,7 +29,6 @@ from gpucast_planner.ranking.slurm import (
 
 _OFTEN = 0.25
 _FEW_JOBS = 5
-_USUAL_NODE_GPUS = 8
 
 
 def next_job_request(cluster: Cluster, options: NextJobOptions) -> NextJobRequest:
@@ -114,7 +114,7 @@ def _job(like: pd.DataFrame, options: NextJobOptions, cluster: Cluster) -> NextJ
             if cluster.inventory
             else []
         )
-        nodes = math.ceil(gpus / (cluster.options.gpus_per_node or max(sizes, default=_USUAL_NODE_GPUS)))
+        nodes = math.ceil(gpus / (cluster.options.gpus_per_node or max(sizes, default=USUAL_NODE)))
     # After a timeout, the same limit would only time out again.
     asked_s = float(last.limit_s) * (2 if hit_limit(like).iloc[-1] else 1)
     if options.time:

@@ -13,11 +13,11 @@ from gpucast_data.gpus import gpus_named, split_count
 from gpucast_data.io.formatting import first_few
 from gpucast_data.readers.cluster.inventory import Node, gpus_meant
 from gpucast_data.schema.errors import InputError, shown
-from gpucast_data.workloads.cluster import host_gpus
+from gpucast_data.workloads.cluster import USUAL_NODE, host_gpus
 from gpucast_planner.cluster.forecast_options import WhatifOptions, listed
 
 MAX_NODES = 20_000
-_USUAL_NODE_GPUS, _LARGEST_NODE_GPUS = 8, 16
+_LARGEST_NODE_GPUS = 16
 _COUNT_FIRST = re.compile(r"(\d{1,9}) +(?!gb)([a-z].*)", re.IGNORECASE)
 
 
@@ -44,7 +44,7 @@ def nodes_at_peak(jobs: pd.DataFrame, gpus_per_node: int | None) -> list[Node]:
     nodes = []
     for gpu, own in jobs.groupby("gpu", observed=True):
         largest = math.ceil((own.gpus / own.nodes).max())
-        each = gpus_per_node or (largest if largest <= _LARGEST_NODE_GPUS else _USUAL_NODE_GPUS)
+        each = gpus_per_node or (largest if largest <= _LARGEST_NODE_GPUS else USUAL_NODE)
         changes = np.concatenate([own.gpus, -own.gpus])
         order = np.lexsort((changes, np.concatenate([own.start_s, own.start_s + own.runtime_s])))
         count = math.ceil(max(np.cumsum(changes[order]).max(), own.gpus.max()) / each)

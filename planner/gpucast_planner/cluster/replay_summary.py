@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from gpucast_data.io.periods import HOUR_S
 from gpucast_data.readers.cluster.inventory import known_gpu
 from gpucast_data.schema.answers import ENDS, Estimate, divided_by, estimate_of
 from gpucast_models.stats.arrays import Floats
@@ -115,7 +116,7 @@ def _use_of(jobs: pd.DataFrame, gpu: str, gpus: int) -> TypeUse:
         "gpu": gpu,
         "gpus": gpus,
         "jobs": len(own),
-        "gpu_hours": float((held * own.ran_s).sum() / 3600),
+        "gpu_hours": float((held * own.ran_s).sum() / HOUR_S),
         "utilisation": float((held * within_s).sum() / gpus / max(last_s - first_s, 1)),
     }
 

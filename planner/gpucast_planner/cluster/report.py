@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from gpucast_data.io.dates import DAY_S
 from gpucast_data.io.formatting import counted, duration, first_few, iso_time
+from gpucast_data.io.periods import DAY_S, HOUR_S, WEEK_S
 from gpucast_data.readers.cluster.dcgm import GpuSamples
 from gpucast_data.readers.cluster.exports import how_to_export
 from gpucast_data.readers.cluster.inventory import known_gpu
@@ -17,7 +17,6 @@ from gpucast_data.schema.notices import Notice, warned
 from gpucast_planner.cluster import waste
 from gpucast_planner.cluster.report_types import ClusterReport, DownNode, MeasuredGpus, OwnedGpus
 from gpucast_planner.cluster.spending import (
-    HOUR_S,
     USUAL_SHARE_OF_LIMIT,
     GpuRates,
     Period,
@@ -30,7 +29,6 @@ from gpucast_planner.cluster.spending import (
 )
 from gpucast_planner.cluster.usage import JoinedSamples, joined_samples
 
-_SHORT_S = 7 * DAY_S
 # Fewer samples than this do not tell what a type of GPU usually draws.
 _ENOUGH_POWER_SAMPLES = 30
 
@@ -181,7 +179,7 @@ def _doubts(
     if unpriced := [gpu.name for gpu in gpus if np.isnan(rates.usd(gpu.name))]:
         text = f"No price is known for {first_few(unpriced)}, so its hours are in no dollars. Give prices."
         yield Notice("no_price", text)
-    if period and period.hours * HOUR_S < _SHORT_S:
+    if period and period.hours * HOUR_S < WEEK_S:
         text = f"The history covers only {duration(period.hours * HOUR_S)}, so its months are rough."
         yield Notice("short_history", text)
     if over := [row["gpu"] for row in owned if (row["allocated_share"] or 0) > 1.001]:

@@ -14,6 +14,7 @@ from gpucast_data.readers.prices import Prices
 from gpucast_data.schema.answers import Estimate
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice, warned
+from gpucast_data.schema.progress import Progress, silent
 from gpucast_data.stores.runs import Run
 from gpucast_data.workloads.llm_inference import LlmServer
 from gpucast_models.learning.calibrate import calibrate
@@ -31,7 +32,7 @@ from gpucast_planner.cluster.serving_traffic import (
 )
 from gpucast_planner.cluster.serving_types import ClusterServing, ServedDeployment, ServingOptions
 from gpucast_planner.plans.kinds import answer_plan
-from gpucast_planner.spec.plan import FORMAT_VERSION, MAX_WORKLOADS, Document, Progress
+from gpucast_planner.spec.plan import FORMAT_VERSION, MAX_WORKLOADS, Document
 from gpucast_planner.spec.slo import Slo, headroom
 from gpucast_planner.spec.traffic import SteadyTraffic
 
@@ -51,7 +52,7 @@ def cluster_serving(
     options: ServingOptions,
     predictor: Predictor,
     prices: Prices,
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> tuple[ClusterServing, list[Run]]:
     """The answer, and the runs that it was calibrated on."""
     notices, runs, answers = list(cluster.notices), [], []
@@ -62,7 +63,7 @@ def cluster_serving(
             Notice("slo_assumed", f"The SLO is taken as {slo}. Give ttft_ms and tpot_ms for yours.")
         )
     for number, observed in enumerate(_chosen(observed_deployments(cluster), options)):
-        study = _Study(observed, cluster, options, slo, predictor, prices, progress or (lambda *_: None))
+        study = _Study(observed, cluster, options, slo, predictor, prices, progress)
         if number < MAX_WORKLOADS:
             study.work_out()
         else:
@@ -234,9 +235,9 @@ class _Study:
             **fields,
         }
 
-    def _latency(self, predictor: Predictor, fields: dict[str, Any], reading: str = "tpot_ms") -> Estimate:
+    def _latency(self, predictor: Predictor, fields: dict[str, Any]) -> Estimate:
         answer = cast(dict[str, Any], predictor.predict(self._query(fields)))
-        return cast(Estimate, answer[reading] or answer["ttft_ms"])
+        return cast(Estimate, answer["tpot_ms"] or answer["ttft_ms"])
 
     def _calibrate(self) -> float:
         """How many times slower than predicted it ran, at its highest load."""

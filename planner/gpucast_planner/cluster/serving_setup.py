@@ -20,8 +20,8 @@ from gpucast_models.predictor import Predictor
 from gpucast_models.workloads.llm_serving.deployment import Deployment
 from gpucast_planner.cluster.serving_traffic import Observed
 from gpucast_planner.cluster.serving_types import ServingOptions
+from gpucast_planner.simulation.layouts import TENSOR_WAYS
 
-_TENSOR_WAYS = (1, 2, 4, 8, 16)
 # Of a GPU's memory: how far a cache may be from ours, as releases and settings differ in what they keep back.
 _CACHE_DOUBT = 0.05
 _MOST_DRAFTED = 7
@@ -131,7 +131,7 @@ def _find_layout(
     own = setup.serving.get("dtype")
     dtypes = [own] if own or model.dtype not in PLAIN_DTYPES else [None, "fp8", "int4"]
     tried: list[Deployment] = []
-    for tp, dtype in product([told_tp] if told_tp else _TENSOR_WAYS, dtypes):
+    for tp, dtype in product([told_tp] if told_tp else TENSOR_WAYS, dtypes):
         with suppress(InputError):
             server = LlmServer(model=setup.model, tp=tp, **common, **setup.serving | {"dtype": dtype})
             if (one := Deployment(predictor, gpu, server, ran=True)).memory.cache:

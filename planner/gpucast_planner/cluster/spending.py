@@ -7,19 +7,17 @@ import numpy as np
 import pandas as pd
 
 from gpucast_data.gpus import Gpu
-from gpucast_data.io.dates import DAY_S
 from gpucast_data.io.formatting import iso_time
-from gpucast_data.io.money import HOURS_A_MONTH
+from gpucast_data.io.periods import DAY_S, HOUR_S, HOURS_A_MONTH, WEEK_S
 from gpucast_data.readers.cluster.history import JobHistory
 from gpucast_data.readers.cluster.inventory import Node, known_gpu
-from gpucast_data.readers.cluster.job_columns import Floats
 from gpucast_data.readers.cluster.job_rows import from_local
 from gpucast_data.readers.prices import Prices
+from gpucast_models.stats.arrays import Floats
 from gpucast_planner.cluster.report_types import GpuUse, WaitsOfSize
 
-HOUR_S = 3600
 USUAL_SHARE_OF_LIMIT = 2 / 3
-_WEEK_S, _FIRST_MONDAY_S = 7 * DAY_S, 4 * DAY_S
+_FIRST_MONDAY_S = 4 * DAY_S
 # Fewer ends than this do not show where an export begins.
 _ENOUGH_ENDS = 20
 
@@ -128,9 +126,9 @@ def use_by_week(runs: pd.DataFrame, timezone: str | None) -> list[GpuUse]:
     if runs.empty:
         return []
     first, last = (
-        (time_s - _FIRST_MONDAY_S) // _WEEK_S for time_s in (runs.start_s.min(), runs.until_s.max())
+        (time_s - _FIRST_MONDAY_S) // WEEK_S for time_s in (runs.start_s.min(), runs.until_s.max())
     )
-    mondays_s = _FIRST_MONDAY_S + _WEEK_S * np.arange(first - 1, last + 3)
+    mondays_s = _FIRST_MONDAY_S + WEEK_S * np.arange(first - 1, last + 3)
     edges_s = from_local(mondays_s, timezone) if timezone else mondays_s
     marks = [
         (times_s, np.searchsorted(edges_s, times_s, "right"))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from gpucast_data.io.periods import HOUR_S
 from gpucast_data.readers.cluster.dcgm import GpuSamples
 from gpucast_data.readers.cluster.gpu_types import short_host
 from gpucast_data.readers.cluster.history import JobHistory, hit_limit
-from gpucast_data.readers.cluster.job_columns import Floats
 from gpucast_data.readers.cluster.metrics import is_gap
 from gpucast_data.readers.cluster.reading import Cluster
 from gpucast_data.schema.notices import Notice
+from gpucast_models.stats.arrays import Floats
 from gpucast_planner.cluster.placement import placements
 
 IDLE_UTILISATION, IDLE_S = 0.05, 600
@@ -137,7 +138,7 @@ def _by_time(
         return None
     if history.is_local:
         text = (
-            f"The history's times have no zone. They fit the metrics as UTC{ahead_s / 3600:+g}: "
+            f"The history's times have no zone. They fit the metrics as UTC{ahead_s / HOUR_S:+g}: "
             "set timezone if that is wrong."
         )
         notices.append(Notice("time_assumed", text))

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 import pandas as pd
 
 from gpucast_data.io.formatting import counted, duration, first_few
-from gpucast_data.io.money import HOURS_A_MONTH
+from gpucast_data.io.periods import HOURS_A_MONTH
 from gpucast_data.readers.cluster.history import hit_limit
 from gpucast_data.readers.cluster.reading import Cluster
 from gpucast_planner.cluster.fragmentation import stranded_gpus

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from gpucast_data.io.formatting import counted, first_few
+from gpucast_data.io.periods import HOUR_S, HOURS_A_YEAR
 from gpucast_data.readers.cluster.exports import how_to_export
 from gpucast_data.readers.cluster.history import JobHistory, hit_limit
 from gpucast_data.readers.cluster.inventory import known_gpu
@@ -13,6 +14,7 @@ from gpucast_data.readers.cluster.reading import Cluster
 from gpucast_data.schema.answers import ENDS, estimate_of
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice, warned
+from gpucast_data.schema.progress import Progress, silent
 from gpucast_models.predictor import Predictor
 from gpucast_planner.cluster.demand import batch_demand, buy_plan, with_demand
 from gpucast_planner.cluster.forecast_answers import BatchDemand, Fidelity, Replayed, Whatif
@@ -28,8 +30,6 @@ from gpucast_planner.cluster.replay_summary import (
     wait_closeness,
 )
 from gpucast_planner.cluster.usage import job_usage
-from gpucast_planner.spec.plan import Progress
-from gpucast_planner.spec.site import HOURS_A_YEAR
 
 _NEAR = 1.5
 _FULL = 0.95
@@ -45,14 +45,10 @@ _MOVING = (
 
 
 def whatif(
-    cluster: Cluster, options: WhatifOptions, predictor: Predictor, progress: Progress | None = None
+    cluster: Cluster, options: WhatifOptions, predictor: Predictor, progress: Progress = silent
 ) -> Whatif:
     def run(replay: HistoryReplay, by_priority: bool, step: str, end: End = "value") -> pd.DataFrame:
-        def report(done: int) -> None:
-            if progress:
-                progress(step, done, len(replay))
-
-        return replay.run(by_priority, end, report)
+        return replay.run(by_priority, end, lambda done: progress(step, done, len(replay)))
 
     history = cluster.jobs()
     jobs = _jobs_that_ran(history)
@@ -130,7 +126,7 @@ def _demand_and_plan(
     predictor: Predictor,
 ) -> tuple[BatchDemand, dict[str, object] | None]:
     """Demand is counted in hours of the type that did the most."""
-    hours = (jobs.gpus * jobs.gpu_share * jobs.runtime_s / 3600).to_numpy(float)
+    hours = (jobs.gpus * jobs.gpu_share * jobs.runtime_s / HOUR_S).to_numpy(float)
     main = str(pd.Series(hours).groupby(jobs.gpu.to_numpy()).sum().idxmax())
     if not all(map(known_gpu, {*jobs.gpu.unique(), *future.gpus_by_type()})):
         return batch_demand(jobs, main, hours, options), None

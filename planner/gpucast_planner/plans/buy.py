@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from gpucast_data.fields import declare, size
+from gpucast_data.io.periods import HOURS_A_YEAR
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.plans import BuyPlan, PurchaseAtSpeed
 from gpucast_planner.simulation.summary import REPLAY_ASSUMPTIONS
@@ -21,7 +22,7 @@ from gpucast_planner.sizing.purchases import (
 )
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.sections import declared, missing, nested
-from gpucast_planner.spec.site import HOURS_A_YEAR, Site
+from gpucast_planner.spec.site import Site
 
 _ENDS = {"central": 0.5, "faster": 0.05, "slower": 0.95}
 

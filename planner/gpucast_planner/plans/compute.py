@@ -8,6 +8,7 @@ from typing import Any
 from gpucast_data.dtypes import DTYPES
 from gpucast_data.fields import Field, declare
 from gpucast_data.gpus import Gpu
+from gpucast_data.io.periods import HOURS_A_YEAR
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.kernels.options import option
 from gpucast_data.schema.errors import InputError
@@ -17,7 +18,6 @@ from gpucast_planner.answers.plans import ComputePlan, ComputeScenario
 from gpucast_planner.sizing.purchases import ServerOffer
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.sections import declared, nested, number_list
-from gpucast_planner.spec.site import HOURS_A_YEAR
 
 _MFU = Field(type="number", help="", minimum=0.001, maximum=1)
 _YEARS = Field(type="number", help="", minimum=0.001, maximum=50)

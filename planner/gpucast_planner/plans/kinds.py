@@ -16,8 +16,9 @@ from gpucast_data.schema.errors import InputError, shown
 from gpucast_planner.answers import plans as answers
 
 if TYPE_CHECKING:
+    from gpucast_data.schema.progress import Progress
     from gpucast_models.predictor import Predictor
-    from gpucast_planner.spec.plan import Document, Export, Plan, Progress
+    from gpucast_planner.spec.plan import Document, Export, Plan
 
 
 class PlanKind(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 from gpucast_data.gpus import Gpu
 from gpucast_data.io.formatting import counted, gib
+from gpucast_data.io.periods import HOUR_MS
 from gpucast_data.readers.prices import Price
 from gpucast_data.schema.answers import Answer, Estimate, scaled
 from gpucast_data.schema.errors import InputError
@@ -22,7 +23,6 @@ Query = Mapping[str, Any]
 # The fields for which an engine or a GPU can refuse a workload that is right in itself.
 REFUSED_FIELDS: dict[str, Cause]
 REFUSED_FIELDS = {"gpu": "engine", "max_batch": "engine", "dtype": "dtype", "kv_dtype": "dtype"}
-_MS_PER_HOUR = 3_600_000
 
 
 class Obstacle(NamedTuple):
@@ -98,7 +98,7 @@ class Answered:
     def cost_usd(self) -> Estimate | None:
         if self.price is None:
             return None
-        usd_per_ms = self.gpus * self.price.usd_per_gpu_hour / _MS_PER_HOUR
+        usd_per_ms = self.gpus * self.price.usd_per_gpu_hour / HOUR_MS
         return scaled(self.answer["runtime_ms"], usd_per_ms * self._own_share)
 
     @property

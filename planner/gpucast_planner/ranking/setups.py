@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from gpucast_data.fields import declare, fields_of
 from gpucast_data.io.formatting import dollars, figure
+from gpucast_data.io.periods import HOURS_A_MONTH
 from gpucast_data.schema.answers import Answer, ErrorAnswer
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.rankings import Setup
 from gpucast_planner.export.words import layout_words
 from gpucast_planner.spec.sections import declared
-from gpucast_planner.spec.site import HOURS_A_MONTH
 
 SIZED_OPS = ("llm_inference", "llm_training")
 

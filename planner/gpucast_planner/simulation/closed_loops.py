@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucast_data.fields import fields_of
+from gpucast_data.io.periods import HOUR_S
 from gpucast_data.kernels.base import Value
 from gpucast_data.workloads.llm_inference import LlmInference, LlmServer
 from gpucast_models.stats.arrays import Floats
@@ -24,7 +25,6 @@ from gpucast_planner.simulation.replica_options import Option
 
 # Every batch up to 32, then steps of about 4%.
 _BATCHES = np.unique(np.round(np.geomspace(1, 2048, 200)))
-_SECONDS_AN_HOUR = 3600
 _BUSIEST_PREFILL = 0.9
 _DECODE_REPLICAS = np.arange(1, 9)[:, None]
 # A deployment twice as large must be this much cheaper for each token.
@@ -173,4 +173,4 @@ class ClosedLoop:
 
 
 def usd_per_million(usd_per_hour: Floats | float, tokens_per_s: Floats) -> Floats:
-    return 1e6 * usd_per_hour / _SECONDS_AN_HOUR / tokens_per_s
+    return 1e6 * usd_per_hour / HOUR_S / tokens_per_s

@@ -10,7 +10,7 @@ from gpucast_data.llm.parallelism import ServedSplit
 from gpucast_data.workloads.cluster import linked_gpus, spans_a_rack
 from gpucast_planner.spec.serving import LAYOUT_FIELDS, Settings
 
-_TENSOR_WAYS = (1, 2, 4, 8, 16)
+TENSOR_WAYS = (1, 2, 4, 8, 16)
 _STAGES = (1, 2, 4, 8)
 _EXPERT_WAYS = (2, 4, 8, 16, 32, 64)
 # Beside dp. A latent cache is whole on every GPU of a group, so there tp gains nothing.
@@ -28,7 +28,7 @@ def layouts_for(model: Architecture, gpu: Gpu, settings: Settings) -> Iterator[S
     """Those that agree with the settings: from the fewest stages up, and then those with dp."""
     given = cast(Mapping[str, int], settings)
     node, dp = linked_gpus(gpu, given.get("gpus_per_node")), given.get("dp", 1)
-    widths = [given["tp"]] if "tp" in given else [ways for ways in _TENSOR_WAYS if ways <= node]
+    widths = [given["tp"]] if "tp" in given else [ways for ways in TENSOR_WAYS if ways <= node]
     for pp in [given["pp"]] if "pp" in given else _STAGES:
         for tp in widths:
             for ep in [given["ep"]] if "ep" in given else _expert_ways(model, tp, dp):

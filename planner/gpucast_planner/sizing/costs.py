@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from gpucast_data.io.periods import HOURS_A_MONTH
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.plans import Rent
 from gpucast_planner.simulation.pools import Pool, parts_of
 from gpucast_planner.simulation.replica_options import Option
 from gpucast_planner.sizing.mix import Supply
 from gpucast_planner.spec.plan import Plan
-from gpucast_planner.spec.site import HOURS_A_MONTH, Site
+from gpucast_planner.spec.site import Site
 
 # So that equals in watts or carbon are told apart by price.
 _TIE_BREAK = 1e-4

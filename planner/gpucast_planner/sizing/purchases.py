@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from gpucast_data.fields import declare, size
 from gpucast_data.gpus import Gpu
+from gpucast_data.io.periods import HOURS_A_YEAR
 from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.schema.errors import InputError
@@ -18,7 +19,7 @@ from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
 from gpucast_planner.sizing.integer_program import IntegerProgram
 from gpucast_planner.spec.plan import MAX_GPUS, Plan
-from gpucast_planner.spec.site import HOURS_A_YEAR, Site
+from gpucast_planner.spec.site import Site
 from gpucast_planner.spec.slo import headroom
 
 _HOURS_A_QUARTER = HOURS_A_YEAR / 4

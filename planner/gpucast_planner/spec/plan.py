@@ -14,6 +14,7 @@ from gpucast_data.llm import Architecture, resolve_model
 from gpucast_data.readers.prices import Price, Prices, read_prices
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice, warned
+from gpucast_data.schema.progress import Progress
 from gpucast_data.schema.versions import check_version
 from gpucast_data.workloads.cluster import LlmOnCluster
 from gpucast_models.predictor import Predictor
@@ -37,8 +38,6 @@ MAX_PERIODS = 48
 MAX_GPUS = 10_000_000
 OBJECTIVES = ("dollars", "watts", "carbon")
 
-Progress = Callable[[str, int, int], None]
-"""Takes a step's name, and how many of how many parts of it are done."""
 Export = Callable[[dict[str, str]], None]
 """Takes the files that deploy a plan, by their paths."""
 

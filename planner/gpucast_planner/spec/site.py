@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from gpucast_data.fields import declare
 from gpucast_data.gpus import Gpu
+from gpucast_data.io.periods import HOURS_A_YEAR
 from gpucast_data.kernels.base import Value
 
-HOURS_A_YEAR = 8760
-HOURS_A_MONTH = HOURS_A_YEAR / 12
 _HOST_SHARE_OF_LIMIT = 0.4
 
 

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gpucast_data.io.dates import DAY_S, DateColumn
+from gpucast_data.io.dates import SERIAL_DAYS, DateColumn
 from gpucast_data.io.formatting import counted, first_few
+from gpucast_data.io.periods import DAY_S, HOUR_S
 from gpucast_data.io.record_batches import Batch
 from gpucast_data.readers.cluster import job_columns as columns
 from gpucast_data.readers.cluster.bad_rows import BadRows
@@ -20,17 +21,16 @@ from gpucast_data.readers.cluster.history import STATES, JobHistory
 from gpucast_data.readers.cluster.job_columns import Floats
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice
+from gpucast_data.workloads.cluster import USUAL_NODE
 
 MAX_JOBS = 10_000_000
 MAX_GPUS_OF_A_JOB = 1_000_000
-USUAL_GPUS_PER_NODE = 8
-_HOUR_S = 3600
 _TIMES = ("submit", "eligible", "start", "end")
 _RESOURCES = ("alloc_tres", "alloc_gres", "req_tres", "req_gres")
 _LABELS = ("user", "account", "queue", "qos", "name")
 _DATE_BATCH_ROWS = 50_000
-# The years 2001 to 2049, as a spreadsheet's days, and its day for 1970.
-_SERIAL_DAYS, _SERIAL_1970 = (36_892, 54_789), 25_569
+# A spreadsheet's day for 1970.
+_SERIAL_1970 = 25_569
 
 
 @dataclass(kw_only=True)
@@ -189,7 +189,7 @@ class _JobRows:
             times["submit"] = np.fmin(times["start"], times["end"])
         by_elapsed = times["start"] + self.elapsed_s
         # Local times gain or lose an hour twice a year, and elapsed times do not.
-        is_shifted = np.abs(times["end"] - by_elapsed) == _HOUR_S
+        is_shifted = np.abs(times["end"] - by_elapsed) == HOUR_S
         times["end"] = np.where(is_shifted | (not has("end")), by_elapsed, times["end"])
         # Older releases of Slurm give a job that was cancelled in the queue a start.
         was_unplaced = pc.equal(self.cells("node_list"), "None assigned").fill_null(False)
@@ -225,14 +225,14 @@ class _JobRows:
             gpus = np.nan_to_num(gpus)
             self._note_shards()
         elif "gpus" not in self._cells:
-            gpus = nodes * (gpus_per_node or USUAL_GPUS_PER_NODE)
+            gpus = nodes * (gpus_per_node or USUAL_NODE)
             text = (
                 f"The history counts nodes and not GPUs, so each job was taken to hold whole nodes of "
-                f"{gpus_per_node or USUAL_GPUS_PER_NODE} GPUs. Set gpus_per_node if that is wrong."
+                f"{gpus_per_node or USUAL_NODE} GPUs. Set gpus_per_node if that is wrong."
             )
             self._given.notices.append(Notice("gpus_assumed", text))
         self.refuse(~(gpus <= MAX_GPUS_OF_A_JOB) | (gpus % 1 > 0), "no whole number of GPUs")
-        by_gpus = np.ceil(gpus / (gpus_per_node or USUAL_GPUS_PER_NODE))
+        by_gpus = np.ceil(gpus / (gpus_per_node or USUAL_NODE))
         nodes = np.where(nodes <= MAX_GPUS_OF_A_JOB, nodes, by_gpus).clip(1)
         return {"gpus": gpus, "nodes": nodes, "gpu": columns.categories(columns.without_blanks(types))}
 
@@ -258,7 +258,7 @@ class _JobRows:
     def check_times(self, jobs: pd.DataFrame) -> None:
         """A wait that is a little below 0 is a clock's fault, and becomes 0."""
         self.refuse(jobs.submit_s.isna(), "no time of submission")
-        self.refuse(jobs.start_s < jobs.submit_s - _HOUR_S, "a start before the submission")
+        self.refuse(jobs.start_s < jobs.submit_s - HOUR_S, "a start before the submission")
         self.refuse(jobs.end_s < jobs.start_s, "an end before the start")
         self.refuse(jobs.start_s.isna() & jobs.state.isin(["running", "completed", "timeout"]), "no start")
         self.refuse(jobs.start_s.notna() & jobs.end_s.isna() & (jobs.state != "running"), "no end")
@@ -293,7 +293,7 @@ def _unix_seconds(values: Floats) -> tuple[Floats, bool]:
     """From seconds, finer units or a spreadsheet's days, and whether it was days."""
     known = values[values > 0]
     usual = np.median(known) if len(known) else 0
-    if len(known) and _SERIAL_DAYS[0] < known.min() <= known.max() < _SERIAL_DAYS[1] and (known % 1).any():
+    if len(known) and SERIAL_DAYS[0] < known.min() <= known.max() < SERIAL_DAYS[1] and (known % 1).any():
         return np.round((values - _SERIAL_1970) * DAY_S), True
     return values / next((unit for unit in (1e9, 1e6, 1e3) if usual > 1e8 * unit), 1), False
 

@@ -3,7 +3,7 @@
 import math
 import os
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import httpx2
@@ -15,6 +15,7 @@ from gpucast_data.readers.cluster.job_columns import Floats
 from gpucast_data.readers.cluster.metrics import QueryAnswer, SampleStore
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
+from gpucast_data.schema.progress import Progress
 
 TOKEN_VARIABLE = "GPUCAST_PROMETHEUS_TOKEN"
 # Prometheus refuses more than 11,000 points of a series, and looks back 5 minutes for a sample.
@@ -75,9 +76,7 @@ class Prometheus:
     def close(self) -> None:
         self._client.close()
 
-    def fetch(
-        self, exporter: Exporter, start_s: float, end_s: float, progress: Callable[[str, int, int], None]
-    ) -> bool:
+    def fetch(self, exporter: Exporter, start_s: float, end_s: float, progress: Progress) -> bool:
         """Add its metrics to the store. False if the server has none in that time."""
         counting = " or ".join(f"count({name})" for name in exporter.signs)
         counts = [rows for _, rows in self._paged(counting, start_s, end_s, _LOOKBACK_S, _PAGE_POINTS)]

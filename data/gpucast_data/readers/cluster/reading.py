@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from gpucast_data.io.dates import DAY_S, DateColumn
+from gpucast_data.io.dates import DateColumn
 from gpucast_data.io.formatting import MIB, iso_time
+from gpucast_data.io.periods import DAY_S
 from gpucast_data.io.record_batches import whole_text
 from gpucast_data.io.text_files import text_blocks
 from gpucast_data.readers.cluster.dcgm import DCGM_EXPORTER, DCGM_HOLDERS, GpuSamples, gpu_samples
@@ -29,10 +30,9 @@ from gpucast_data.readers.cluster.prometheus import Exporter, Prometheus
 from gpucast_data.readers.cluster.vllm import VLLM_EXPORTER
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice
+from gpucast_data.schema.progress import Progress, silent
 
 __all__ = ["Cluster", "ClusterSources", "ReadingOptions", "instant_s", "read_cluster"]
-
-_Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +56,13 @@ class Cluster:
 def read_cluster(
     sources: ClusterSources,
     options: ReadingOptions | None = None,
-    progress: _Progress | None = None,
+    progress: Progress = silent,
     *,
     serving: bool = False,
 ) -> Cluster:
     """With ``serving``, Prometheus is asked for vLLM's metrics, and of DCGM's only for who has which GPU."""
     exporters = (VLLM_EXPORTER, DCGM_HOLDERS) if serving else (DCGM_EXPORTER,)
-    options, progress = options or ReadingOptions(), progress or (lambda *_: None)
+    options = options or ReadingOptions()
     history = inventory = None
     if sources.jobs is not None:
         with _laid_to("jobs", sources.jobs):
@@ -136,7 +136,7 @@ def _laid_to(field: str, source: Source | None) -> Iterator[None]:
         raise InputError(field, named.message, error.code) from error
 
 
-def _blocks(source: Source, step: str, progress: _Progress) -> Iterator[str]:
+def _blocks(source: Source, step: str, progress: Progress) -> Iterator[str]:
     """Progress is in MiB. A pipe or a gzipped file does not tell its size."""
     is_file = not isinstance(source, bytes) and os.path.isfile(source)  # noqa: PTH113 (it never raises)
     done, size = 0, Path(os.fsdecode(source)).stat().st_size if is_file else 0
@@ -151,7 +151,7 @@ def _read_metrics(
     options: ReadingOptions,
     history: JobHistory | None,
     exporters: Sequence[Exporter],
-    progress: _Progress,
+    progress: Progress,
 ) -> Metrics | None:
     store = SampleStore()
     for number, source in enumerate(sources.metrics, 1):

@@ -8,8 +8,9 @@ from datetime import datetime, timedelta
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucast_data.io.dates import DAY_S, Instants
+from gpucast_data.io.dates import SERIAL_DAYS, Instants
 from gpucast_data.io.formatting import duration, first_few
+from gpucast_data.io.periods import DAY_S, HOUR_S
 from gpucast_data.readers.traces.columns import could_be_durations, unit_in
 from gpucast_data.readers.traces.requests import TIME_UNITS_S
 from gpucast_data.schema.errors import InputError
@@ -18,9 +19,9 @@ from gpucast_data.schema.notices import Notice
 Floats = NDArray[np.float64]
 ReadDays = Callable[[], Instants]
 """Reads a column of dates, which may be in doubt where it is not needed."""
-_HOUR_S, _NEAR_S = 3600, 600
-# The years 2001 to 2049, as seconds since 1970 and as a spreadsheet's days.
-_EPOCH_S, _SERIAL_DAYS = (1e9, 2.5e9), (36_892, 54_789)
+_NEAR_S = 600
+# The years 2001 to 2049, as seconds since 1970.
+_EPOCH_S = (1e9, 2.5e9)
 # Fewer rows show no pattern.
 _ENOUGH_ROWS = 20
 # Numbers this far apart, on average, are more often milliseconds than seconds.
@@ -89,7 +90,7 @@ class Clock:
                 "was read as minutes and seconds, which is all that a spreadsheet "
                 "shows of a time. Any whole hour between two rows is lost."
             )
-        return self._unwrapped(seconds, *((_HOUR_S, "hour") if form.startswith("mm") else (DAY_S, "day")))
+        return self._unwrapped(seconds, *((HOUR_S, "hour") if form.startswith("mm") else (DAY_S, "day")))
 
     def without_strays(self, ordered: Floats, order: NDArray[np.intp] | None) -> slice:
         """The part of the sorted times to keep. ``order`` has each one's place in the file."""
@@ -125,7 +126,7 @@ class Clock:
             return 0
         stamps = ordered[1:][is_new]
         least_s = round(float(np.diff(stamps, prepend=0).min()), 3)
-        is_regular = least_s >= 0.1 and (len(stamps) >= 4 or is_counted or least_s in (300, _HOUR_S, DAY_S))
+        is_regular = least_s >= 0.1 and (len(stamps) >= 4 or is_counted or least_s in (300, HOUR_S, DAY_S))
         for step_s in [least_s] * is_regular + [step for step in _WRITTEN_STEPS_S if step <= least_s]:
             if np.abs(stamps - np.round(stamps / step_s) * step_s).max() < 2e-3:
                 break
@@ -142,7 +143,7 @@ class Clock:
 
     def _unnamed_unit(self, values: Floats) -> str:
         low, high = np.quantile(values, (0.01, 0.99), method="nearest")
-        is_serial = _SERIAL_DAYS[0] <= np.median(values) <= _SERIAL_DAYS[1] and high - low < 366
+        is_serial = SERIAL_DAYS[0] <= np.median(values) <= SERIAL_DAYS[1] and high - low < 366
         if is_serial and 0 < high - low < 1:
             self._assume("was read as a spreadsheet's dates, in days.")
             return "d"
@@ -178,7 +179,7 @@ class Clock:
     def _across_clock_changes(self, seconds: Floats, is_yearless: bool) -> Floats:
         """Local times repeat or skip an hour, early on a Sunday in spring and in autumn."""
         steps_s = np.diff(seconds)
-        jumps = np.flatnonzero(np.abs(np.abs(steps_s) - _HOUR_S) < _NEAR_S)
+        jumps = np.flatnonzero(np.abs(np.abs(steps_s) - HOUR_S) < _NEAR_S)
         if len(jumps) > _ENOUGH_ROWS:
             return seconds
         for at in jumps.tolist():
@@ -188,7 +189,7 @@ class Clock:
             is_the_day = early.month in (3, 4, 9, 10, 11) and (is_yearless or early.weekday() == SUNDAY)
             if is_the_day and early.hour < 4 and (skips or repeats):
                 mended = seconds.copy()
-                mended[at + 1 :] -= np.sign(steps_s[at]) * _HOUR_S
+                mended[at + 1 :] -= np.sign(steps_s[at]) * HOUR_S
                 if _lag(mended[max(at - 100, 0) : at + 100]).max() < _NEAR_S:
                     seconds = mended
                     self._assume(

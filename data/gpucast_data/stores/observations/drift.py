@@ -13,12 +13,12 @@ from typing import Annotated, Any, TypedDict
 import numpy as np
 from sqlalchemy import Connection, func, select
 
+from gpucast_data.io.periods import DAY_S
 from gpucast_data.kernels.base import Value
 from gpucast_data.stores.observations.database import Database
 from gpucast_data.stores.observations.observation import Observation
 from gpucast_data.stores.observations.tables import TALLIES
 
-SECONDS_A_DAY = 86_400
 LABELS = ("model_version", "op", "gpu", "reading")
 _SUMS = ("observations", "covered", "error_sum", "log_ratio_sum")
 _BINS_PER_DOUBLING = 8
@@ -53,7 +53,7 @@ def relative_error(predicted: Value, measured: Value) -> Value:
 def tally(database: Database, connection: Connection, new: Iterable[Observation], unix_s: float) -> None:
     sums: dict[tuple[Any, ...], Any] = defaultdict(lambda: np.zeros(len(_SUMS)))
     for one in new:
-        labels = (int(unix_s // SECONDS_A_DAY), one.model_version, one.query["op"], one.gpu)
+        labels = (int(unix_s // DAY_S), one.model_version, one.query["op"], one.gpu)
         for reading, measured in one.measured.items():
             estimate = one.predicted[reading]
             error = relative_error(estimate["value"], measured)
@@ -77,7 +77,7 @@ def drift(database: Database, days: int) -> list[DriftGroup]:
     keys = [TALLIES.c[name] for name in (*LABELS, "error_bin")]
     query = (
         select(*keys, *(func.sum(TALLIES.c[name]) for name in _SUMS))
-        .where(TALLIES.c.unix_day >= int(time.time() // SECONDS_A_DAY) - days)
+        .where(TALLIES.c.unix_day >= int(time.time() // DAY_S) - days)
         .group_by(*keys)
         .order_by(*keys)
     )

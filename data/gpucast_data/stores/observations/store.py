@@ -9,9 +9,10 @@ from typing import Literal
 
 from sqlalchemy import select
 
+from gpucast_data.io.periods import DAY_S
 from gpucast_data.kernels import KERNELS
 from gpucast_data.stores.observations.database import Database
-from gpucast_data.stores.observations.drift import SECONDS_A_DAY, tally
+from gpucast_data.stores.observations.drift import tally
 from gpucast_data.stores.observations.observation import Observation
 from gpucast_data.stores.observations.tables import OBSERVATIONS
 from gpucast_data.stores.runs import Run
@@ -66,7 +67,7 @@ def read_runs(
     query = select(columns.id, columns.query, columns.backend, columns.measured)
     query = query.where(columns.held_out == held_out).order_by(columns.number.desc())
     if days is not None:
-        query = query.where(columns.received_unix_s >= time.time() - days * SECONDS_A_DAY)
+        query = query.where(columns.received_unix_s >= time.time() - days * DAY_S)
     repeats: dict[str, list[tuple[str, str | None, str]]] = defaultdict(list)
     with database.transaction() as connection:
         for name, text, backend, measured in connection.execute(query.execution_options(yield_per=100)):

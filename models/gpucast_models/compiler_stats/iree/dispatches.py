@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpucast_data.mlir import Block, Op, Program, Value, limits
+from gpucast_data.mlir.program import CALLS
 from gpucast_data.schema.errors import InputError
 from gpucast_models.compiler_stats.iree.steps import TensorStep, step_of
 
 _CONTROL = ("scf.for", "scf.forall", "scf.while", "scf.if", "affine.for", "stablehlo.while", "stablehlo.case")
 _BRANCHES = ("stablehlo.if", "tosa.cond_if", "tosa.while_loop", "sdy.manual_computation")
-_CALLS = ("func.call", "util.call", "stablehlo.composite")
 _ENDS = ("return", "yield", "condition", "in_parallel")
 _MOST_OPS = 100_000
 ROOTS = ("reduce", "dot", "conv", "pool")
@@ -82,7 +82,7 @@ class _Walk:
 
     def _op(self, op: Op, known: dict[Value, StepNode], depth: int) -> None:
         callee = op.attributes.get("callee") or op.attributes.get("decomposition", "")
-        if op.name in _CALLS and callee in self._functions:
+        if op.name in CALLS and callee in self._functions:
             body = self._functions[callee].body
             given = dict(zip(body.arguments, self._operands(op, known), strict=False))
             known.update(zip(op.results, self._block(body, given, depth + 1), strict=False))

@@ -1,7 +1,7 @@
 """Score kernels: from predictions beside measurements to the figures that a bundle or a report carries."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +9,13 @@ import pandas as pd
 
 from gpucast_data.importers import load_measurements
 from gpucast_data.kernels import KERNELS
+from gpucast_data.schema.progress import Progress, silent
 from gpucast_models.bundle.family import GroupScore, Histogram, KernelScores, ScoreLabels
 from gpucast_models.bundle.storage import Bundle
 from gpucast_models.kernels.fitting.audit import audited_rows
 from gpucast_models.kernels.fitting.row_predictions import READINGS, errors_in, joined, predict_rows
 from gpucast_models.kernels.routing import Router
 from gpucast_models.stats.errors import log_errors, rounded, summarise
-
-Progress = Callable[[str, int, int], None]
-"""Called with the name of the step, the steps done and the steps in all."""
 
 _LOG10_STEPS = {"runtime": 0.05, "power": 0.01}
 _ALL = "all"
@@ -28,10 +26,6 @@ _ROOFLINE_EFFICIENCY = 0.75
 class GivenScores(KernelScores):
     dropped: dict[str, int]
     """The rows that are left out of the scores, by rule."""
-
-
-def silent(step: str, done: int, total: int) -> None:
-    """A Progress that shows nothing."""
 
 
 def score_bundle(bundle: Bundle, paths: Sequence[Path], progress: Progress = silent) -> GivenScores:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpucast_data.io.periods import HOUR_S
 from gpucast_data.llm.footprint import cache_bytes_per_token
 from gpucast_data.queries.parsing import Asked
 from gpucast_data.schema.answers import ENDS, Estimate, estimate_of, scaled
@@ -29,7 +30,6 @@ from gpucast_models.workloads.llm_serving.serving import ServedLoad, serve
 from gpucast_models.workloads.llm_serving.simulated import LoadFigures
 from gpucast_models.workloads.llm_serving.tables import Column
 
-_SECONDS_AN_HOUR = 3600
 # How many more or fewer requests may really share the cache, as their lengths vary. This is a judgement.
 _CAPACITY_DOUBT = 1.15
 
@@ -193,11 +193,7 @@ def _token_costs(
         usd_per_hour = other and usd_per_hour + other.usd_per_gpu_hour * query.prefill.gpus
     seconds = Interval(math.log(rate["value"] / rate["high"]), math.log(rate["value"] / rate["low"]))
     joules = served.power_w * query.all_gpus / rate["value"]
-    usd = (
-        None
-        if usd_per_hour is None
-        else spread(1e6 * usd_per_hour / _SECONDS_AN_HOUR / rate["value"], seconds)
-    )
+    usd = None if usd_per_hour is None else spread(1e6 * usd_per_hour / HOUR_S / rate["value"], seconds)
     return {
         "joules_per_token": spread(joules, _widened(seconds, max(map(abs, power)))),
         "usd_per_million_tokens": usd,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gpucast_data.io.periods import HOUR_MS, HOUR_S
 from gpucast_data.schema.answers import ENDS, Answer, estimate_of, scaled
 from gpucast_data.schema.errors import InputError
 from gpucast_models.workloads.llm_training.answer import TrainingBudget
@@ -12,7 +13,6 @@ from gpucast_models.workloads.llm_training.plan import TrainingPlan
 _GPUS_FOR_EACH_GB_S = 8
 # Beyond e to this power, a run would hardly ever reach its next checkpoint.
 _HOPELESS = 10
-_MS_PER_HOUR = 3.6e6
 _J_PER_KWH = 3.6e6
 
 
@@ -22,7 +22,6 @@ class Interruptions:
 
     checkpoint_bytes: int
     checkpoint_gb_s: float
-    write_s: float
     interval_s: float
     between_failures_s: float
     training_share: float
@@ -36,7 +35,7 @@ def interruptions(plan: TrainingPlan, step_s: float) -> Interruptions:
     checkpoint_bytes = plan.trained_parameters * (plan.trained_bytes + optimizer_bytes(plan))
     rate_gb_s = job.checkpoint_gb_s or max(1, job.gpus / _GPUS_FOR_EACH_GB_S)
     write_s = checkpoint_bytes / (rate_gb_s * 1e9)
-    failure_s = 3600 * job.gpu_mtbf_hours / job.gpus
+    failure_s = HOUR_S * job.gpu_mtbf_hours / job.gpus
     restart_s = 60 * job.restart_minutes
     # Young's interval balances writing against the work that a failure loses.
     wanted_s = 60 * job.checkpoint_minutes if job.checkpoint_minutes else math.sqrt(2 * write_s * failure_s)
@@ -51,7 +50,6 @@ def interruptions(plan: TrainingPlan, step_s: float) -> Interruptions:
     return Interruptions(
         checkpoint_bytes=checkpoint_bytes,
         checkpoint_gb_s=rate_gb_s,
-        write_s=write_s,
         interval_s=interval_s,
         between_failures_s=failure_s,
         training_share=interval_s / wall_s,
@@ -66,7 +64,7 @@ def budget_of(
     job = plan.job
     steps = job.steps
     wall_ms = scaled(step["runtime_ms"], steps / lost.training_share)
-    days = scaled(wall_ms, 1 / (24 * _MS_PER_HOUR))
+    days = scaled(wall_ms, 1 / (24 * HOUR_MS))
     # GPUs idle while they write and restart. Work that is done again draws its power again.
     restart_share = min(lost.failure_share, 60 * job.restart_minutes / lost.between_failures_s)
     idle_share = lost.checkpoint_share + restart_share
@@ -78,7 +76,7 @@ def budget_of(
     return {
         "steps": steps,
         "days": days,
-        "gpu_hours": scaled(wall_ms, job.gpus / _MS_PER_HOUR),
+        "gpu_hours": scaled(wall_ms, job.gpus / HOUR_MS),
         "energy_kwh": scaled(step_j, steps / lost.training_share * job.gpus / _J_PER_KWH),
         "usd": scaled(wall_ms, usd_per_ms) if usd_per_ms else None,
         "checkpoint_days": days["value"] * lost.checkpoint_share,

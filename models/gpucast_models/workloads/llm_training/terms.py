@@ -12,6 +12,7 @@ from gpucast_data.kernels import Kernel
 from gpucast_data.kernels.base import FLOPS_PER_FMA, Call
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.llm.architecture import Stage
+from gpucast_data.workloads.cluster import USUAL_NODE
 from gpucast_models.kernels.device import Device
 from gpucast_models.physics.runtime import peak_tflops
 from gpucast_models.stats.intervals import Interval
@@ -39,7 +40,6 @@ HOST_UPDATES_PER_S = 1e9
 """Parameters that one GPU's share of the host's cores updates."""
 # With its routing and traffic, a layer of experts takes about this much longer than its FLOPs say.
 _ROUTED_LOAD = 1.5
-_USUAL_NODE_GPUS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +128,7 @@ def _schedule(plan: TrainingPlan, stage: Stage) -> dict[str, float]:
         "remote_blocks": blocks * job.tp * (job.tp > plan.gpus_per_node),
         "routed_blocks": routed,
         "local_experts": routed * plan.model.experts / job.ep * (not plan.is_eager),
-        "in_rack": float(plan.framework == "megatron" and plan.gpus_per_node > _USUAL_NODE_GPUS),
+        "in_rack": float(plan.framework == "megatron" and plan.gpus_per_node > USUAL_NODE),
         "stalled_blocks": blocks * stalls * (job.tp - 1),
         "wrapped_modules": wrapped * (plan.is_eager and job.zero == 3 and job.gpus > 1),
         "micro_batches": job.micro_batches,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpucast_data.io.formatting import gib
+from gpucast_data.io.periods import HOUR_MS
 from gpucast_data.queries.parsing import Asked
 from gpucast_data.schema.answers import Estimate, divided_by, scaled
 from gpucast_data.schema.notices import Notice
@@ -18,8 +19,6 @@ from gpucast_models.workloads.llm_training.plan import TrainingPlan, plan_for
 from gpucast_models.workloads.llm_training.step import TrainingStep, exact_bytes, memory_of, step_of
 from gpucast_models.workloads.llm_training.uncertainty import assumptions, trust_in
 
-_MS_PER_HOUR = 3.6e6
-
 
 def predict(predictor: KernelPredictor, asked: Asked[LlmTraining]) -> LlmTrainingAnswer:
     learned = LearnedTraining(predictor)
@@ -31,7 +30,7 @@ def predict(predictor: KernelPredictor, asked: Asked[LlmTraining]) -> LlmTrainin
     memory_bytes = spread(sum(parts.values()), trust.memory, least=exact_bytes(parts))
     overflow = _overflow(plan, parts, learned)
     price = predictor.prices.of(gpu, job.usd_per_gpu_hour)
-    usd_per_ms = price.usd_per_gpu_hour * job.gpus / _MS_PER_HOUR if price else None
+    usd_per_ms = price.usd_per_gpu_hour * job.gpus / HOUR_MS if price else None
     lost = interruptions(plan, step.runtime_ms / 1e3) if job.steps else None
     common = common_answer(
         step.device,
