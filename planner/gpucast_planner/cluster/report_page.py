@@ -1,19 +1,17 @@
 """A cluster's report as one HTML page that needs nothing else."""
 
-import io
 import warnings
-from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from jinja2 import Environment
 from matplotlib import style
-from matplotlib.figure import Figure
 
 from gpucast_data.io.formatting import printable
+from gpucast_data.io.periods import HOUR_S
 from gpucast_planner.cluster.report_tables import WASTE_TITLES, amount, headlines, titled_tables
 from gpucast_planner.cluster.report_types import ClusterReport
+from gpucast_planner.export.pages import data_uri, new_figure, rendered
 
 _MOST_BARS, _LONGEST_LABEL = 10, 40
 # Users' names are not mathematics, and the browser has fonts for every script.
@@ -29,18 +27,14 @@ def report_page(report: ClusterReport) -> str:
     with style.context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         plots = list(_plots(report))
-    template = Path(__file__).with_name("report_page.html").read_text(encoding="utf-8")
-    return (
-        Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        .from_string(template)
-        .render(
-            report=report,
-            headlines=headlines(report),
-            tables=titled_tables(report),
-            plots=plots,
-            titles=WASTE_TITLES,
-            amount=amount,
-        )
+    return rendered(
+        Path(__file__).with_name("report_page.html"),
+        report=report,
+        headlines=headlines(report),
+        tables=titled_tables(report),
+        plots=plots,
+        titles=WASTE_TITLES,
+        amount=amount,
     )
 
 
@@ -55,12 +49,12 @@ def _plots(report: ClusterReport) -> Iterator[tuple[str, str]]:
         series = {"GPUs": [it["gpus"] for it in owned], "down": [it["down_gpus"] for it in owned]}
         yield "Inventory", _bars([it["gpu"] for it in owned], series)
     if weeks := report["by_week"]:
-        figure = Figure((6.4, 3.6), layout="constrained")
+        figure = new_figure()
         axes, stride = figure.subplots(), 1 + len(weeks) // 6
         axes.bar(range(len(weeks)), [it["gpu_hours"] for it in weeks])
         axes.set_xticks(range(0, len(weeks), stride), [it["name"] for it in weeks[::stride]])
         axes.set(xlabel="week from", ylabel="GPU-hours")
-        yield "Use by week", _image(figure)
+        yield "Use by week", data_uri(figure)
     if used := (report["by_account"] or report["by_user"] or report["by_gpu"])[:_MOST_BARS]:
         yield (
             "The largest users",
@@ -68,15 +62,15 @@ def _plots(report: ClusterReport) -> Iterator[tuple[str, str]]:
         )
     if waits := [it for it in report["waits"] if it["jobs"]]:
         hours = {
-            "hours for 9 jobs in 10": [(it["p90_s"] or 0) / 3600 for it in waits],
-            "median": [(it["median_s"] or 0) / 3600 for it in waits],
+            "hours for 9 jobs in 10": [(it["p90_s"] or 0) / HOUR_S for it in waits],
+            "median": [(it["median_s"] or 0) / HOUR_S for it in waits],
         }
         yield "Waits by a job's GPUs", _bars([it["gpus"] for it in waits], hours)
 
 
 def _bars(names: Sequence[str], series: Mapping[str, Sequence[float | None]]) -> str:
     """A second series is drawn over the first."""
-    figure = Figure((6.4, 3.6), layout="constrained")
+    figure = new_figure()
     axes = figure.subplots()
     for at, (label, values) in enumerate(series.items()):
         bars = axes.barh(range(len(names)), np.nan_to_num(np.array(values, float)), 0.6, label=label)
@@ -90,10 +84,4 @@ def _bars(names: Sequence[str], series: Mapping[str, Sequence[float | None]]) ->
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
     else:
         axes.set_xlabel(next(iter(series)))
-    return _image(figure)
-
-
-def _image(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
+    return data_uri(figure)

@@ -1,35 +1,30 @@
 """A plan's answer as one HTML page that needs nothing else."""
 
-import io
-from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jinja2 import Environment
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from gpucast_data.io.flattening import Row, columns_of
+from gpucast_data.io.flattening import Row
 from gpucast_data.io.formatting import cell_text, counted
 from gpucast_data.schema.notices import notices_in
 from gpucast_planner.answers.plans import ExplainedPlan
+from gpucast_planner.export.pages import data_uri, new_figure, rendered
 from gpucast_planner.export.tables import SENTENCES, tables_of
-
-_SIZE_INCHES = (6.4, 3.6)
 
 
 def report_html(answer: ExplainedPlan, front: Sequence[Mapping[str, object]] = ()) -> str:
     """``front`` is that of a search, for a plan that has none of its own."""
     tables = tables_of(answer) | ({"front": [dict(row) for row in front]} if front else {})
-    page = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page.filters |= {"cell": cell_text, "columns": columns_of}
-    return page.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
+    return rendered(
+        Path(__file__).with_name("report.html"),
         answer=answer,
         warnings=[
             notice for notice in notices_in(answer) if notice.code != "slo_miss" or "slo_miss" not in answer
         ],
         summary=tables["summary"][0],
-        plots=[(title, _data_uri(figure)) for title, figure in _plots(tables)],
+        plots=[(title, data_uri(figure)) for title, figure in _plots(tables)],
         pools=[(_named(pool), pool.get("command")) for pool in tables.get("pools", ())],
         # One pool takes every bucket.
         tables={
@@ -51,7 +46,7 @@ def _named(pool: Row) -> str:
 def _plots(tables: Mapping[str, Sequence[Row]]) -> Iterator[tuple[str, Figure]]:
     summary = tables["summary"][0]
     if pools := tables.get("pools"):
-        figure = Figure(_SIZE_INCHES, layout="constrained")
+        figure = new_figure()
         axes = figure.subplots()
         bars = axes.barh(range(len(pools)), [pool["usd_per_hour"] for pool in pools], height=0.6)
         axes.bar_label(bars, [cell_text(pool["usd_per_hour"]) for pool in pools], padding=3)
@@ -91,7 +86,7 @@ def _lines(
     log: bool = False,
     limits: Mapping[str, float | None] | None = None,
 ) -> Figure:
-    figure = Figure(_SIZE_INCHES, layout="constrained")
+    figure = new_figure()
     axes = figure.subplots()
     for group in dict.fromkeys(row[by] if by else "" for row in rows):
         own = [row for row in rows if not by or row[by] == group]
@@ -118,9 +113,3 @@ def _lines(
 def _plain(text: str) -> str:
     """Matplotlib would read text between dollar signs as mathematics."""
     return text.replace("$", r"\$")
-
-
-def _data_uri(figure: Figure) -> str:
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
