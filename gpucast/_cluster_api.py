@@ -94,14 +94,14 @@ def cluster_serving(
         ``metrics`` or ``prometheus``, the SLO's ``ttft_ms`` and ``tpot_ms``, and what the metrics leave open,
         such as ``gpu``. A deployment's ``missing`` names what it still needs.
     """
-    from gpucast_data.fields import checked, fields_of, refuse_unknown
+    from gpucast_data.fields import built, fields_of, refuse_unknown
     from gpucast_data.readers.prices import requested_prices
     from gpucast_planner.cluster import serving
     from gpucast_planner.cluster.serving_types import ServingOptions
 
     fields, predictor = fields_of(ServingOptions), (model or _shipped())._predictor
     refuse_unknown(given, list(ServingArguments.__annotations__), "cluster_serving")
-    options = ServingOptions(**checked(fields, given, "cluster_serving"))
+    options = built(ServingOptions, given, "cluster_serving")
     table = requested_prices(prices, predictor.prices, local=True)
     reading: Any = {name: it for name, it in given.items() if name not in fields}
     cluster = cluster_from(serving=True, **reading)

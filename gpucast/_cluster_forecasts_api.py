@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from datetime import date
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from gpucast._api import Model, _shipped
 from gpucast._cluster_api import ClusterArguments, cluster_from
 
 if TYPE_CHECKING:
     from gpucast_planner.cluster.forecast_answers import Backtest, NextJobRequest, Whatif
+
+_Options = TypeVar("_Options")
 
 
 def cluster_backtest(
@@ -111,7 +113,7 @@ def cluster_slurm(
     return next_job_request(cluster_from(**cluster), options)
 
 
-def _checked(kind: type, **given: object) -> Any:
-    from gpucast_data.fields import checked, fields_of
+def _checked(kind: type[_Options], **given: object) -> _Options:
+    from gpucast_data.fields import built
 
-    return kind(**checked(fields_of(kind), given, "a cluster"))
+    return built(kind, given, "a cluster")

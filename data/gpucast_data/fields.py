@@ -7,12 +7,14 @@ import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.json_schema import Schema
+
+_Declared = TypeVar("_Declared")
 
 MAX_SIZE = 2**28
 """The longest axis of a tensor. Real ones stay under a few tens of millions."""
@@ -132,6 +134,11 @@ def checked(fields: Mapping[str, Field], given: Mapping[Any, Any], owner: str) -
             raise InputError(name, f"{name} is required for {owner}. {field.help}", "missing_field")
         values[name] = field.default if value is None else field.check(value)
     return values
+
+
+def built(declaration: type[_Declared], given: Mapping[Any, Any], owner: str) -> _Declared:
+    """A dataclass of declared fields, from their :func:`checked` values. Other names are passed over."""
+    return declaration(**checked(fields_of(cast(type, declaration)), given, owner))
 
 
 def read_fields(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from gpucast.cli.output import print_table, print_warning
+from gpucast.cli.output import print_table, print_warning, print_warnings
 from gpucast_data.io.formatting import BYTES, MIB, TIME_MS, Units, figure, first_few, quantity, unit_for
 from gpucast_data.schema.answers import Answer, ErrorAnswer, failed
 
@@ -59,8 +59,7 @@ def print_answer(
     if details:
         print()
         details(answer)
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def print_answers(answers: Iterable[tuple[str, Answer | ErrorAnswer]]) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpucast.cli.options import JsonOption, ModelOption, local_predictor
-from gpucast.cli.output import print_json, print_table, print_warning
+from gpucast.cli.output import print_json, print_table, print_warnings
 from gpucast_data.io import home
 from gpucast_data.io.formatting import percent
 
@@ -32,8 +32,7 @@ def audit(
     from gpucast.cli.audit_scores import score_audit
 
     report = score_audit(folder or home.store_folder(), local_predictor(model))
-    for warning in report["warnings"]:
-        print_warning(warning)
+    print_warnings(report["warnings"])
     if as_json:
         print_json(report)
         return

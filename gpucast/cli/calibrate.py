@@ -13,7 +13,7 @@ import typer
 from gpucast.cli import observed
 from gpucast.cli.bundle_out import BundleOut, OverwriteOption
 from gpucast.cli.options import JsonOption, ModelOption
-from gpucast.cli.output import print_json, print_table, print_warning
+from gpucast.cli.output import print_json, print_table, print_warnings
 from gpucast.cli.row_options import refuse_row_options, with_row_options
 from gpucast_data.schema.errors import GpucastError, InputError
 from gpucast_data.schema.notices import Notice, warned
@@ -166,8 +166,7 @@ def _print_report(
             {**answer, "improvements": list(map(asdict, report.improvements)), **warned(report.warnings)}
         )
         return
-    for warning in report.warnings:
-        print_warning(warning)
+    print_warnings(report.warnings)
     rows = [
         (
             one.subject,

@@ -10,7 +10,13 @@ import typer
 
 from gpucast.cli.cluster_options import reads_cluster
 from gpucast.cli.options import JsonOption, ModelOption, local_predictor
-from gpucast.cli.output import print_json, print_rows, print_sentences, print_table, print_warning
+from gpucast.cli.output import (
+    print_json,
+    print_rows,
+    print_sentences,
+    print_table,
+    print_warnings,
+)
 from gpucast.cli.workload_files import workload_value
 from gpucast_data.io.flattening import csv_text
 from gpucast_data.io.formatting import counted, duration, percent
@@ -129,8 +135,7 @@ def _print_backtest(answer: Backtest) -> None:
     if answer["forecasts"]:
         print()
         print_rows([dict(row) for row in answer["forecasts"]])
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def _print_scores(title: str, scores: OutcomeScores) -> None:
@@ -188,8 +193,7 @@ def _print_whatif(answer: Whatif) -> None:
         [(f"Demand for plan buy is {hours}, growing by {percent(demand['growth_per_quarter'])}.{trend}",)]
     )
     print_sentences("Assumptions", answer["assumptions"])
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def _print_fidelity(fidelity: Fidelity, order: str) -> None:

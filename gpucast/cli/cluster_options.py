@@ -10,7 +10,7 @@ import typer
 
 from gpucast.cli.output import errors_as_json, progress_if_long
 from gpucast.cli.query_commands import field_option, parameter
-from gpucast_data.fields import checked, fields_of
+from gpucast_data.fields import built, fields_of
 from gpucast_data.io.cells import field_value
 from gpucast_data.readers.cluster.options import ClusterSources, ReadingOptions
 
@@ -79,7 +79,6 @@ def reads_cluster(
 
 
 def _declared(kind: type, given: Mapping[str, Any]) -> Any:
-    fields = fields_of(kind)
-    return kind(
-        **checked(fields, {name: field_value(it, given[name]) for name, it in fields.items()}, "cluster")
+    return built(
+        kind, {name: field_value(it, given[name]) for name, it in fields_of(kind).items()}, "cluster"
     )

@@ -8,7 +8,7 @@ import typer
 
 from gpucast.cli.cluster_options import reads_cluster
 from gpucast.cli.options import JsonOption, PricesOption
-from gpucast.cli.output import print_json, print_sentences, print_table, print_warning
+from gpucast.cli.output import print_json, print_sentences, print_table, print_warnings
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.readers.prices import read_prices, shipped_prices
 from gpucast_data.schema.progress import Progress
@@ -67,5 +67,4 @@ def _print(answer: ClusterReport) -> None:
             print_sentences(title, [it["finding"], it["what_to_do"]])
     print_sentences("What the data cannot show", answer["cannot_show"])
     print_sentences("Assumptions", answer["assumptions"])
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])

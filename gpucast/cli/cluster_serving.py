@@ -10,7 +10,7 @@ import typer
 from gpucast.cli.bundle_out import BundleOut, OverwriteOption
 from gpucast.cli.cluster_options import reads_cluster
 from gpucast.cli.options import JsonOption, ModelOption, PricesOption
-from gpucast.cli.output import print_json, print_sentences, print_table, print_warning
+from gpucast.cli.output import print_json, print_sentences, print_table, print_warnings
 from gpucast_data.io.formatting import cell_text, counted
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_data.readers.prices import read_prices
@@ -89,8 +89,7 @@ def _print(answer: ClusterServing) -> None:
         print()
         print_table([("Deployment", deployment["name"]), *_rows(deployment)])
         print_sentences("Assumptions", deployment["assumptions"])
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def _rows(it: ServedDeployment) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from inspect import Signature, signature
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -13,7 +12,7 @@ import typer
 from gpucast.cli.options import JsonOption, ModelOption, PricesOption, local_predictor
 from gpucast.cli.output import print_json, print_rows, print_table, print_warning
 from gpucast.cli.predict_mlir import MLIR_SUBJECT
-from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, field_option, parameter
+from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, add_field_options
 from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cells
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.cells import field_value
@@ -226,9 +225,4 @@ def _cells(answer: Mapping[str, Any], names: Sequence[str]) -> Row:
     }
 
 
-# An option for each field takes the place of **given.
-*_OWN, _ = signature(compare).parameters.values()
-_OF_FIELDS = [
-    parameter(name, field_option(it, repeatable=name in _REPEATABLE)) for name, it in _FIELDS.items()
-]
-compare.__signature__ = Signature([*_OWN, *_OF_FIELDS])  # type: ignore[attr-defined]
+add_field_options(compare, _FIELDS, _REPEATABLE)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpucast.cli.options import DataOption, JsonOption
-from gpucast.cli.output import print_json, print_table, print_warning
+from gpucast.cli.output import print_json, print_table, print_warnings
 from gpucast_collector.terminal import StoreOption
 from gpucast_data.gpus import resolve_gpu
 from gpucast_data.gpus.sheet import gpu_value
@@ -93,8 +93,7 @@ def _frames(path: Path, defaults: dict[str, object]) -> "Iterator[tuple[str, pd.
 
     if not path.is_dir():
         file = read_user_file(path, defaults)
-        for warning in file.warnings:
-            print_warning(warning)
+        print_warnings(file.warnings)
         yield from file.frames.items()
         return
     for name in defaults:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpucast.cli.options import JsonOption
-from gpucast.cli.output import print_json, print_table, print_warning
+from gpucast.cli.output import print_json, print_table, print_warnings
 from gpucast_data.gpus import Gpu, catalogue, resolve_gpu
 
 _LISTED_RATES = ("fp32", "fp16", "bf16", "fp8", "fp4")
@@ -31,8 +31,7 @@ def gpus(
             print_json(gpu.to_json())
         else:
             _print_sheet(gpu)
-        for warning in warnings:
-            print_warning(warning)
+        print_warnings(warnings)
     elif as_json:
         print_json([gpu.to_json() for gpu in catalogue().values()])
     else:

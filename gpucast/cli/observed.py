@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpucast.cli.output import print_warning
+from gpucast.cli.output import print_warning, print_warnings
 from gpucast_data.schema.errors import InputError
 
 if TYPE_CHECKING:
@@ -71,8 +71,7 @@ def observed_kernels(runs: list["Run"]) -> "Measured":
     from gpucast_models.mlops.observed_runs import measured_of
 
     measured = measured_of(runs, None)
-    for warning in measured.warnings:
-        print_warning(warning)
+    print_warnings(measured.warnings)
     return measured
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
@@ -35,6 +35,11 @@ def print_error(message: str) -> None:
 
 def print_warning(message: str) -> None:
     _print_to_stderr(f"Warning: {message}")
+
+
+def print_warnings(messages: Iterable[str]) -> None:
+    for message in messages:
+        print_warning(message)
 
 
 def print_table(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> None:

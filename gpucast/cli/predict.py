@@ -8,7 +8,7 @@ import typer
 from gpucast.cli import predict_compile, predict_job, predict_llm, predict_mlir, predict_torch
 from gpucast.cli.answer_tables import print_answers
 from gpucast.cli.options import JsonOption, ModelOption, PricesOption, local_predictor
-from gpucast.cli.output import print_error, print_json, print_warning
+from gpucast.cli.output import print_error, print_json, print_warnings
 from gpucast.cli.query_commands import add_plain_command
 from gpucast_data.schema.answers import Answer, ErrorAnswer, failed
 from gpucast_data.schema.errors import InputError
@@ -51,8 +51,7 @@ def _predict_file(path: str, as_json: bool, model: str | None, prices: str | Non
     from gpucast_data.readers.query_files import read_queries
 
     file = read_queries(path, OPS)
-    for warning in file.warnings:
-        print_warning(warning)
+    print_warnings(file.warnings)
     failures: list[str] = []
     answers = _answers(local_predictor(model, prices), file.entries, failures)
     if as_json:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 import typer
 
 from gpucast.cli.options import GpuOption, JsonOption, ModelOption
-from gpucast.cli.output import print_table, print_warning
+from gpucast.cli.output import print_table, print_warnings
 from gpucast.cli.query_commands import respond
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.schema.answers import ENDS
@@ -91,8 +91,7 @@ def _show(answer: CompiledAnswer) -> None:
     if len(answer["kernels"]) > 1:
         print()
         _print_kernels(answer["kernels"])
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def _print_kernels(kernels: list[KernelResources]) -> None:

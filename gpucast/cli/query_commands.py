@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
@@ -120,6 +120,15 @@ def add_query_command(
 
 def parameter(name: str, annotation: object, default: object = None) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+def add_field_options(
+    command: Callable[..., None], fields: Mapping[str, Field], repeatable: Collection[str] = ()
+) -> None:
+    """An option for each field takes the place of the command's last parameter, ``**given``."""
+    *own, _ = signature(command).parameters.values()
+    added = [parameter(name, field_option(it, repeatable=name in repeatable)) for name, it in fields.items()]
+    command.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
 
 
 def field_option(field: Field, *, repeatable: bool = False) -> object:

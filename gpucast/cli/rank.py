@@ -6,7 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from gpucast.cli.options import JsonOption, ModelOption, PricesOption, local_predictor
-from gpucast.cli.output import errors_as_json, print_json, print_rows, print_table, print_warning
+from gpucast.cli.output import (
+    errors_as_json,
+    print_json,
+    print_rows,
+    print_table,
+    print_warnings,
+)
 from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cells
 from gpucast.cli.workload_files import WorkloadArgument, read_json_or_yaml, workload_value
 from gpucast_data.gpus.sheet import gpu_value
@@ -87,8 +93,7 @@ def _show(answer: Ranking) -> None:
         print("\nDropped:" if answer["ranking"] else "Dropped:")
         print_table([(entry["name"], entry["reason"]) for entry in answer["dropped"]])
     own = answer["ranking"][0]["warnings"] if answer["ranking"] else ()
-    for warning in (*answer["warnings"], *own):
-        print_warning(warning)
+    print_warnings((*answer["warnings"], *own))
 
 
 def _row(entry: RankedCandidate, objective: Objective) -> Row:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpucast.cli.output import print_warning
+from gpucast.cli.output import print_warnings
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.schema.errors import InputError
 
@@ -45,8 +45,7 @@ def with_row_options(command: Callable[..., None]) -> Callable[..., None]:
             given["op"] = MEASURED_OPS.parse_op(given["op"])
         if "gpu" in given:
             given["gpu"] = gpu_value(given["gpu"])
-            for warning in parse_gpu(given["gpu"])[1]:
-                print_warning(warning)
+            print_warnings(parse_gpu(given["gpu"])[1])
         command(**arguments, given=given)
 
     own = [one for name, one in inspect.signature(command).parameters.items() if name != "given"]
@@ -68,8 +67,7 @@ def measured_in(paths: list[Path], given: Mapping[str, object]) -> "Measured":
     from gpucast_models.workloads.registry import MEASURED_OPS
 
     measured = read_measured(paths, given, MEASURED_OPS)
-    for warning in measured.warnings:
-        print_warning(warning)
+    print_warnings(measured.warnings)
     return measured
 
 

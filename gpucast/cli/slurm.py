@@ -2,18 +2,17 @@
 
 import sys
 from collections.abc import Mapping
-from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from gpucast.cli.options import GpuOption, JsonOption, ModelOption, local_predictor
-from gpucast.cli.output import errors_as_json, print_json, print_warning
+from gpucast.cli.output import errors_as_json, print_json, print_warnings
 from gpucast.cli.predict_job import JOB_TIME_MS
-from gpucast.cli.query_commands import field_option, parameter
+from gpucast.cli.query_commands import add_field_options
 from gpucast.cli.workload_files import WorkloadArgument, workload_value
-from gpucast_data.fields import checked, fields_of
+from gpucast_data.fields import built, checked, fields_of
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.cells import field_value
 from gpucast_data.io.formatting import counted, duration, percent, printable, quantity
@@ -75,7 +74,7 @@ def slurm(
         if workload is None:
             answer, explanation = _by_history(ClusterSources(jobs=jobs, nodes=nodes), gpu, values)
         else:
-            options = SlurmOptions(**checked(_OF_WORKLOAD, values, "slurm"))
+            options = built(SlurmOptions, values, "slurm")
             query = workload_value(workload)
             on = query.get("gpu") if gpu is None else gpu_value(gpu)
             predictor = local_predictor(bundle)
@@ -88,8 +87,7 @@ def slurm(
     arguments = answer["arguments"]
     print("\n".join(f"#SBATCH {it}" for it in arguments) if directives else " ".join(arguments), flush=True)
     print(printable(explanation), file=sys.stderr)
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def _cluster(sources: ClusterSources, options: ReadingOptions | None = None) -> "Cluster":
@@ -103,7 +101,7 @@ def _by_history(
 ) -> tuple[NextJobRequest, str]:
     from gpucast_planner.cluster.next_job import next_job_request
 
-    options = NextJobOptions(**checked(_OF_HISTORY, values, "slurm"))
+    options = built(NextJobOptions, values, "slurm")
     cluster = _cluster(sources, ReadingOptions(gpu=gpu, **checked(_OF_READING, values, "slurm")))
     answer = next_job_request(cluster, options)
     spans = [
@@ -131,7 +129,4 @@ def _explanation(answer: SlurmRequest) -> str:
     )
 
 
-# An option for each field takes the place of **given.
-*_OWN, _ = signature(slurm).parameters.values()
-_OF_FIELDS = [parameter(name, field_option(field)) for name, field in _FIELDS.items()]
-slurm.__signature__ = Signature([*_OWN, *_OF_FIELDS])  # type: ignore[attr-defined]
+add_field_options(slurm, _FIELDS)

@@ -10,7 +10,7 @@ import typer
 from gpucast.cli import observed
 from gpucast.cli.bundle_out import BundleOut, OverwriteOption
 from gpucast.cli.options import DataOption
-from gpucast.cli.output import print_table, print_warning, progress_on_stderr
+from gpucast.cli.output import print_table, print_warnings, progress_on_stderr
 from gpucast_data.io.formatting import percent
 from gpucast_data.schema.errors import GpucastError, InputError
 
@@ -112,8 +112,7 @@ def _trained(
         if data := paths + kernels:
             bundle = pipeline.train(data, base=base, sample=sample, ops=ops, progress=progress)
     bundle, warnings = observed_runs.with_workloads(bundle, runs)
-    for warning in warnings:
-        print_warning(warning)
+    print_warnings(warnings)
     if bundle is untaught:
         raise GpucastError("No observation can be learned from, so nothing was written.")
     return observed_runs.with_lineage(bundle, base, paths)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpucast.cli.options import JsonOption, ModelOption
-from gpucast.cli.output import errors_as_json, print_json, print_table, print_warning
+from gpucast.cli.output import errors_as_json, print_json, print_table, print_warnings
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.cells import field_value
 from gpucast_data.io.formatting import BYTES, TIME_MS, Units, quantity
@@ -93,8 +93,7 @@ def gemm(
     _print_ranking(answer, top)
     if timings:
         _print_measured(timings, objective)
-    for warning in answer["warnings"]:
-        print_warning(warning)
+    print_warnings(answer["warnings"])
 
 
 def _print_ranking(answer: "TileRanking", top: int) -> None:

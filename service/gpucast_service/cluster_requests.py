@@ -3,7 +3,7 @@
 from base64 import b64decode
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from gpucast_data.fields import checked, fields_of, refuse_unknown
+from gpucast_data.fields import built, checked, fields_of, refuse_unknown
 from gpucast_data.io.json_text import decode_json
 from gpucast_data.io.text_files import MAX_FILE_BYTES, check_size
 from gpucast_data.readers.cluster.options import ClusterSources, ReadingOptions
@@ -44,7 +44,7 @@ def cluster_in(body: bytearray, options: type[_Options], owner: str) -> "tuple[C
         )
         raise InputError("prometheus", message, "unknown_field")
     refuse_unknown(given, [*_FILES, *_READING, *fields], owner)
-    own, reading = options(**checked(fields, given, owner)), ReadingOptions(**checked(_READING, given, owner))
+    own, reading = built(options, given, owner), ReadingOptions(**checked(_READING, given, owner))
     metrics = given.get("metrics")
     metrics = metrics if isinstance(metrics, list) else [] if metrics is None else [metrics]
     if len(metrics) > MAX_METRIC_FILES:

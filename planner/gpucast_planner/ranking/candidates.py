@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from gpucast_data.fields import Field, checked, declare, fields_of, refuse_unknown, size
+from gpucast_data.fields import Field, built, checked, declare, fields_of, refuse_unknown, size
 from gpucast_data.gpus import SPEC_SHEET_SCHEMA, whole_gpus
 from gpucast_data.io.money import price_field
 from gpucast_data.readers.cluster.node_labels import described, described_node
@@ -115,7 +115,7 @@ def _candidate(item: object) -> Candidate:
     if isinstance(item, Mapping) and ("like" in item or "peak_tflops" in item):
         return Candidate(gpu=item)
     if isinstance(item, Mapping) and isinstance(item.get("metadata"), Mapping):
-        return Candidate(**checked(fields_of(Candidate), described_node(item), "a node"))
+        return built(Candidate, described_node(item), "a node")
     given = {"gpu": item} if isinstance(item, str) else item
     if not isinstance(given, Mapping):
         raise InputError("gpu", f"Give a GPU's name, or an object with gpu or labels, got {shown(item)}.")

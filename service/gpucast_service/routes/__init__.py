@@ -6,18 +6,7 @@ from flask import Flask
 
 from gpucast_data.schema.json_schema import Schema
 from gpucast_service.context import ServiceContext
-from gpucast_service.routes import (
-    cluster,
-    cluster_forecasts,
-    health,
-    kubernetes,
-    llmd,
-    observations,
-    page,
-    plan,
-    predict,
-    rank,
-)
+from gpucast_service.routes import cluster, health, kubernetes, llmd, observations, page, plan, predict, rank
 
 
 class Routes(Protocol):
@@ -27,15 +16,4 @@ class Routes(Protocol):
         """Its entries under the OpenAPI document's ``paths``."""
 
 
-ROUTES: tuple[Routes, ...] = (
-    predict,
-    plan,
-    cluster,
-    cluster_forecasts,
-    health,
-    rank,
-    kubernetes,
-    llmd,
-    observations,
-    page,
-)
+ROUTES: tuple[Routes, ...] = (predict, plan, cluster, health, rank, kubernetes, llmd, observations, page)

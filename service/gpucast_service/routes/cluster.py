@@ -1,4 +1,7 @@
-"""``POST /v1/cluster/report`` and ``/serving``, which run apart from predictions as plans do."""
+"""The routes under ``/v1/cluster``. Its questions run apart from predictions, as plans do."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from flask import Flask, Response
 
@@ -7,6 +10,8 @@ from gpucast_data.readers.cluster.exports import EXPORTS
 from gpucast_data.readers.prices import requested_prices
 from gpucast_data.schema.json_schema import Schema, schema_of
 from gpucast_models.predictor import Predictor
+from gpucast_planner.cluster.forecast_answers import Backtest, NextJobRequest, Whatif
+from gpucast_planner.cluster.forecast_options import BacktestOptions, NextJobOptions, WhatifOptions
 from gpucast_planner.cluster.report_types import ClusterReport, ReportRequest
 from gpucast_planner.cluster.serving_types import ClusterServing, ServingRequest
 from gpucast_service.cluster_requests import cluster_in, request_schema
@@ -15,10 +20,8 @@ from gpucast_service.json_io import body_bytes, encoded_response, json_response
 from gpucast_service.schemas import operation
 
 _EXAMPLE = {
-    "jobs": (
-        "job,submit,start,end,gpus,state,gpu\n"
-        "1,2026-05-04 09:00,2026-05-04 09:30,2026-05-04 17:30,8,failed,h100"
-    )
+    "jobs": "job,submit,start,end,gpus,limit_s,state,gpu\n"
+    "1,2026-05-04 09:00,2026-05-04 09:30,2026-05-04 17:30,8,43200,completed,h100"
 }
 _SERVING_EXAMPLE = {
     "metrics": "".join(
@@ -32,48 +35,79 @@ _SERVING_EXAMPLE = {
 }
 
 
+class _Question(NamedTuple):
+    summary: str
+    options: type
+    answer: type
+    example: Mapping[str, str] = _EXAMPLE
+
+
+_QUESTIONS = {
+    "report": _Question("A cluster's inventory, use and waste", ReportRequest, ClusterReport),
+    "serving": _Question(
+        "Each vLLM deployment's traffic, headroom and cheapest fleet",
+        ServingRequest,
+        ClusterServing,
+        _SERVING_EXAMPLE,
+    ),
+    "backtest": _Question("Forecast each job of a history, and score that", BacktestOptions, Backtest),
+    "whatif": _Question("Replay a history on a changed cluster", WhatifOptions, Whatif),
+    "slurm": _Question("What to ask Slurm for, going by a history", NextJobOptions, NextJobRequest),
+}
+
+
 def register(app: Flask, context: ServiceContext) -> None:
     @app.get("/v1/cluster/exports")
     def cluster_exports() -> Response:
         return json_response(EXPORTS)
 
-    @app.post("/v1/cluster/report")
-    def cluster_report() -> Response:
-        return encoded_response(context.plan(_report, body_bytes()))
+    def ask(question: str) -> Response:
+        return encoded_response(context.plan(_answer_body, question, body_bytes()))
 
-    @app.post("/v1/cluster/serving")
-    def cluster_serving() -> Response:
-        return encoded_response(context.plan(_serving, body_bytes()))
-
-
-def _report(predictor: Predictor, body: bytearray) -> bytes:
-    from gpucast_planner.cluster.report import cluster_report
-
-    cluster, request = cluster_in(body, ReportRequest, "a cluster report")
-    return encode_json(cluster_report(cluster, requested_prices(request.prices, predictor.prices)))
+    for name in _QUESTIONS:
+        app.add_url_rule(
+            f"/v1/cluster/{name}", f"cluster_{name}", ask, methods=["POST"], defaults={"question": name}
+        )
 
 
-def _serving(predictor: Predictor, body: bytearray) -> bytes:
-    from gpucast_planner.cluster.serving import cluster_serving
+def _answer_body(predictor: Predictor, question: str, body: bytearray) -> bytes:
+    match question:
+        case "report":
+            from gpucast_planner.cluster.report import cluster_report
 
-    cluster, request = cluster_in(body, ServingRequest, "a serving study")
-    prices = requested_prices(request.prices, predictor.prices)
-    return encode_json(cluster_serving(cluster, request, predictor, prices)[0])
+            cluster, asked = cluster_in(body, ReportRequest, "a cluster report")
+            return encode_json(cluster_report(cluster, requested_prices(asked.prices, predictor.prices)))
+        case "serving":
+            from gpucast_planner.cluster.serving import cluster_serving
+
+            cluster, study = cluster_in(body, ServingRequest, "a serving study")
+            prices = requested_prices(study.prices, predictor.prices)
+            return encode_json(cluster_serving(cluster, study, predictor, prices)[0])
+        case "backtest":
+            from gpucast_planner.cluster.backtest import backtest
+
+            return encode_json(backtest(*cluster_in(body, BacktestOptions, "a backtest")))
+        case "whatif":
+            from gpucast_planner.cluster.whatif import whatif
+
+            return encode_json(whatif(*cluster_in(body, WhatifOptions, "a replay"), predictor))
+        case _:
+            from gpucast_planner.cluster.next_job import next_job_request
+
+            return encode_json(next_job_request(*cluster_in(body, NextJobOptions, "a job's request")))
 
 
 def paths() -> dict[str, Schema]:
-    report = request_schema(ReportRequest) | {"examples": [_EXAMPLE]}
+    exports = schema_of(dict[str, dict[str, str]])
     return {
-        "/v1/cluster/exports": operation(
-            "cluster_exports", "The command that exports each file", schema_of(dict[str, dict[str, str]])
-        ),
-        "/v1/cluster/report": operation(
-            "cluster_report", "A cluster's inventory, use and waste", schema_of(ClusterReport), report
-        ),
-        "/v1/cluster/serving": operation(
-            "cluster_serving",
-            "Each vLLM deployment's traffic, headroom and cheapest fleet",
-            schema_of(ClusterServing),
-            request_schema(ServingRequest) | {"examples": [_SERVING_EXAMPLE]},
-        ),
+        "/v1/cluster/exports": operation("cluster_exports", "The command that exports each file", exports),
+        **{
+            f"/v1/cluster/{name}": operation(
+                f"cluster_{name}",
+                summary,
+                schema_of(answer),
+                request_schema(options) | {"examples": [example]},
+            )
+            for name, (summary, options, answer, example) in _QUESTIONS.items()
+        },
     }

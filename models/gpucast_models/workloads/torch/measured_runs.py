@@ -1,10 +1,8 @@
 """Trace and cost measured runs of ``op: torch``."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar, cast
 
-from gpucast_data.fields import checked, fields_of
+from gpucast_data.fields import built
 from gpucast_data.gpus import Gpu
 from gpucast_data.queries.parsing import parse_as, parse_gpu
 from gpucast_data.schema.errors import InputError
@@ -15,12 +13,6 @@ from gpucast_models.workloads.torch.answer import ModuleAnswer
 from gpucast_models.workloads.torch.programs import trace_program
 from gpucast_models.workloads.torch.trace import Trace
 from gpucast_models.workloads.torch.workload import answer_for
-
-_Declared = TypeVar("_Declared")
-
-
-def declared(declaration: type[_Declared], values: Mapping[str, Any]) -> _Declared:
-    return declaration(**checked(fields_of(cast(type, declaration)), values, OP))
 
 
 def with_shapes(predictor: KernelPredictor, run: Run) -> Run:
@@ -42,4 +34,4 @@ def answer_run(predictor: KernelPredictor, run: Run) -> ModuleAnswer:
 
 def traced(predictor: KernelPredictor, run: Run) -> tuple[Trace, Gpu, TorchSettings]:
     trace = Trace.from_json(with_shapes(predictor, run).shapes)
-    return trace, parse_gpu(run.query.get("gpu"))[0], declared(TorchSettings, run.query)
+    return trace, parse_gpu(run.query.get("gpu"))[0], built(TorchSettings, run.query, OP)
