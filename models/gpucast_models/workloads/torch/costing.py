@@ -63,8 +63,8 @@ class Costed:
 
     @property
     def setup(self) -> str:
-        """The GPU, and whether products run on CUDA cores or tensor cores."""
-        return f"{gpu_key(self.gpu)} {'fp32' if self.dtype == 'fp32' else 'tensor'}"
+        """The GPU, and the formats that share its libraries' kernels."""
+        return f"{gpu_key(self.gpu)} {self.dtype if self.dtype in ('fp32', 'tf32') else 'tensor'}"
 
     def matmul_share(self, times_ms: Floats) -> float:
         return float(times_ms[[kernel.kind in _MATMULS for kernel in self.kernels]].sum() / times_ms.sum())
