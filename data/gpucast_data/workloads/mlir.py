@@ -100,7 +100,7 @@ class Mlir:
     trip_count: int | None = size("Trips of each loop whose count depends on data.", None, maximum=MAX_TOTAL)
     f32_matmul: str | None = declare(
         "string",
-        "What f32 products run as. By default tf32 in StableHLO, as XLA does, else fp32.",
+        "What f32 products run as. By default tf32 in convolutions and StableHLO, else fp32.",
         None,
         choices=("tf32", "fp32"),
     )

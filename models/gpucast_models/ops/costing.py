@@ -13,7 +13,7 @@ from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.schema.answers import BASES, BOUNDS, EXTRAPOLATED, Estimate
 from gpucast_models.kernels.device import Device
-from gpucast_models.ops.classes import ClassedKernel, convolution_kernels, fused_kernel
+from gpucast_models.ops.classes import ClassedKernel, convolution_kernels, fused_kernel, matmul_kernel
 from gpucast_models.ops.factors import kernel_ms, roofs_of
 from gpucast_models.ops.fusion import GraphLaunch, fuse, launches_of, unfused_bytes
 from gpucast_models.ops.graph import Graph
@@ -252,6 +252,9 @@ def _classed(launch: GraphLaunch) -> list[ClassedKernel]:
             # Compilers keep a whole network in channels-last order for the formats whose kernels need it.
             operation = replace(operation, channels_last=True)
         return convolution_kernels(operation, launch.bytes / 2, launch.bytes / 2)
+    if isinstance(operation, Matmul) and operation.dtype == "fp32" and operation.flops:
+        # Few GPUs' fp32 products were measured alone.
+        return [matmul_kernel(operation)]
     if isinstance(operation, Rowwise) and launch.fusion:
         operation = Stream(read_bytes=launch.bytes / 2, written_bytes=launch.bytes / 2)
     if isinstance(operation, Stream) and launch.fusion:

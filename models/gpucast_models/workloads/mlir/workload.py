@@ -126,7 +126,7 @@ def _notices(analysis: Analysis, *, has_runs: bool) -> Iterator[Notice]:
     if "tf32" in dtypes and runnable("tf32", gpu) == "tf32":
         yield Notice(
             "tf32_assumed",
-            "f32 products run as tf32, as in XLA and Triton unless they ask for more. See f32_matmul.",
+            "f32 products or convolutions run as tf32, as in XLA, Triton and cuDNN. See f32_matmul.",
         )
     if any(isinstance(nest := it.launch.operation, Nest) and not nest.is_launched for it in cost.launches):
         yield Notice(

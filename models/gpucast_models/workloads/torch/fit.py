@@ -57,4 +57,6 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
         },
     )
     scores = {**{name: fit.scores for name, fit in fits.items()}, "untraced": untraced, "dropped": dropped}
-    return learned.to_part(scores)
+    runtime = dict(timing.scores)
+    by_gpu = {"by_gpu": {"runtime_ms": runtime.pop("by_gpu")}, "by_gpu_split": "unseen_groups"}
+    return learned.to_part({**scores, "runtime": runtime, **by_gpu})

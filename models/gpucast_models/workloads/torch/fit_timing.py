@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,6 +32,7 @@ _LONG_CALL_MS = 1
 
 
 class TimeScore(NetworkScore):
+    rows: int
     coverage: float
 
 
@@ -65,17 +67,19 @@ def fit_timing(runs: pd.DataFrame, refused: pd.DataFrame) -> tuple[TorchFit, lis
         own = _kernel_interval(evidence[kept], name)
         return own, _kernel_interval(new_gpu[kept], name).hull(own)
 
-    def scored(rows: pd.DataFrame, is_new_gpu: bool) -> dict[str, TimeScore]:
+    def judged(rows: pd.DataFrame, is_new_gpu: bool) -> pd.DataFrame:
         kernels = held_out_intervals(lambda *key: intervals(*key)[is_new_gpu], folds, rows["regime"])
         spent = ([getattr(it, name) for it in rows["times"]] for name in ("device_ms", "host_ms", "wait_ms"))
         host = Interval(*np.transpose(list(rows["host"])))
         covered = call_interval(*map(np.array, spent), kernels, host).covers(rows["error"])
-        return _by_source(pd.concat([rows.assign(covered=covered), refused.assign(predicted=0, covered=0)]))
+        return pd.concat([rows.assign(covered=covered), refused.assign(predicted=0, covered=0)])
 
+    usual = judged(seen, False)
     scores: dict[str, Mapping[str, NetworkScore]] = {
-        "unseen_networks": scored(seen, False),
-        "unseen_networks_and_gpu": scored(new_gpu, True),
-        "unseen_networks_and_lab": scored(new_lab, False),
+        "unseen_networks": _by_source(usual),
+        "unseen_networks_and_gpu": _by_source(judged(new_gpu, True)),
+        "unseen_networks_and_lab": _by_source(judged(new_lab, False)),
+        "by_gpu": _scores({"all": usual, **dict(list(usual.groupby("gpu")))}),
         "neusight_itself": {
             _mode(training): score(rows, "runtime_ms", "neusight_ms")
             for training, rows in runs[runs["source"] == "neusight"].groupby("training")
@@ -133,11 +137,15 @@ def _by_source(runs: pd.DataFrame) -> dict[str, TimeScore]:
     for source, rows in list(groups.items()):
         if source in (PROGRAMS, COMPILED_PROGRAMS):
             groups[f"{source} over 1 ms"] = rows[rows["runtime_ms"] > _LONG_CALL_MS]
-        if source in ("neusight", "timm_inference", PROGRAMS):
+        if source in ("neusight", "timm_inference"):
             detail = rows["training"].map(_mode) if source == "neusight" else rows["gpu"]
             groups |= {f"{source} {name}": own for name, own in rows.groupby(detail.to_numpy())}
+    return _scores(groups)
+
+
+def _scores(groups: Mapping[Any, pd.DataFrame]) -> dict[str, TimeScore]:
     with np.errstate(divide="ignore"):
         return {
-            name: {**score(rows, "runtime_ms"), "coverage": rounded(rows["covered"].mean())}
+            name: {**score(rows, "runtime_ms"), "rows": len(rows), "coverage": rounded(rows["covered"].mean())}
             for name, rows in groups.items()
         }

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpucast_data.mlir import Op
+from gpucast_models.ops.classes import pooling_visits
 from gpucast_models.ops.graph import Role, row_length
 from gpucast_models.ops.operations import Convolution, FusedAttention, Matmul, Rowwise
 from gpucast_models.workloads.mlir.dialects.op_site import OpSite, Tensors, rule
@@ -29,17 +31,21 @@ def _structured(site: OpSite) -> Tensors:
     read = [args[at] for at in structure.read]
     if len(structure.products) == 1:
         left, right = structure.products[0]
-        dtype = site.tracer.product_dtype(args[left].type, args[right].type)
+        dtype_of = partial(site.tracer.product_dtype, args[left].type, args[right].type)
         others = [args[at] for at in structure.read if at not in (left, right)]
-        operation = _product(structure, extents, dtype)
-        if isinstance(operation, Convolution) and args[left].buffer.spread:
-            operation = _transposed(operation, args[left].buffer.spread)
+        operation = _product(structure, extents, dtype_of())
+        if isinstance(operation, Convolution):
+            # cuDNN takes TF32 by default, under PyTorch as under XLA.
+            operation = replace(operation, dtype=dtype_of(tf32=True))
+            if args[left].buffer.spread:
+                operation = _transposed(operation, args[left].buffer.spread)
         operands = [args[left], args[right], *others]
         return site.product(operation, operands, results=results, effect=not op.results, overwrites=target)
     tables = _looked_up(site.tracer, op)
     moves = not (structure.cost.instructions or tables)
     role = Role.REDUCE if structure.reduced else Role.LAYOUT if moves else Role.MAP
     windowed = not all(is_dim(result) or result == 0 for result in structure.maps[0].results)
+    windows = results[0].elements if windowed and structure.reduced else 0
     return site.emit(
         role,
         tables + read,
@@ -48,6 +54,7 @@ def _structured(site: OpSite) -> Tensors:
         **structure.cost.times(points),
         matmul_flops=2 * points * len(structure.products),
         cols=0 if windowed or not structure.reduced else row_length(extents, structure.reduced),
+        window_loads=windows and pooling_visits(windows, points // windows),
         effect=not op.results,
         overwrites=target,
     )

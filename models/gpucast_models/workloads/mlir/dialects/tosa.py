@@ -31,7 +31,7 @@ def _convolution(site: OpSite) -> Tensors:
         stride=max(site.attributes["stride"]),
         transposed="transpose" in site.op.name,
         groups=image[-1] if depthwise else 1,
-        dtype=site.product_dtype(),
+        dtype=site.product_dtype(tf32=True),
     )
     return site.product(operation)
 
