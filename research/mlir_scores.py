@@ -19,6 +19,7 @@ from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.mlir import Mlir
 from gpucast_models.bundle.storage import SHIPPED, load_bundle
 from gpucast_models.ops.costing import cost_graph
+from gpucast_models.ops.operations import Convolution
 from gpucast_models.ops.part import PART
 from gpucast_models.predictor import Predictor
 from gpucast_models.stats.intervals import conformal
@@ -40,16 +41,23 @@ def predictions(predictor: Predictor, runs: pd.DataFrame, path: Path) -> Iterato
         print(path, error, file=sys.stderr)
         first = None
     for name, timed in runs.groupby("gpu"):
-        gpu, answers = resolve_gpu(str(name))[0], {}
+        gpu, answers, convolves = resolve_gpu(str(name))[0], {}, False
         if first:
             device = replace(first.device, gpu=gpu)
             analysis = replace(first, device=device, cost=cost_graph(first.traced.graph, device))
+            own_ms = ((it.runtime_ms, it.launch.operation) for it in analysis.cost.launches)
+            convolves = sum(ms if isinstance(op, Convolution) else -ms for ms, op in own_ms) > 0
         for host in (True, False):
             own = replace(asked, gpu=gpu, workload=replace(asked.workload, host_launches=host))
             refused = dict.fromkeys(("value", "low", "high"), 0.0)
             answers[host] = answer_for(predictor, own, analysis)["runtime_ms"] if first else refused
         for run in timed[["model", "gpu", "lab", "runtime_ms"]].to_dict("records"):
-            found = {**run, "dialect": path.parts[-3], "kernels_ms": answers[False]["value"]}
+            found = {
+                **run,
+                "dialect": path.parts[-3],
+                "kernels_ms": answers[False]["value"],
+                "convolves": convolves,
+            }
             yield from ({**found, "host_launches": host, **estimate} for host, estimate in answers.items())
 
 
@@ -88,8 +96,9 @@ def report(rows: pd.DataFrame) -> None:
     hosted = rows[rows["host_launches"]]
     print(hosted.groupby("lab")[["error", "covered"]].agg({"error": "median", "covered": "mean"}).round(1))
     busy = hosted[hosted["kernels_ms"] > hosted["value"] * 2 / 3]
-    ends = conformal(np.log(busy["runtime_ms"] / busy["value"]), busy["model"])
-    print("Where the kernels take most of the time, 90% lie within", np.exp(ends).round(2))
+    for convolves, own in busy.groupby("convolves"):
+        ends = conformal(np.log(own["runtime_ms"] / own["value"]), own["model"])
+        print(f"Where {'convolutions' if convolves else 'other kernels'} decide:", np.exp(ends).round(2))
 
 
 if __name__ == "__main__":

@@ -159,6 +159,20 @@ def test_bytecode_that_is_not_base64_is_named():
     assert refusal.value.field == "bytecode"
 
 
+def test_a_convolution_pads_its_image_itself_and_takes_tf32(cost):
+    image, padded, taps = (f"tensor<{it}xf32>" for it in ("64x64x56x56", "64x64x58x58", "64x64x3x3"))
+    text = f"""func.func @main(%x: {image}, %w: {taps}) -> {image} {{
+  %zero = arith.constant 0.0 : f32
+  %p = tensor.pad %x low[0, 0, 1, 1] high[0, 0, 1, 1] {{
+    ^bb0(%a: index, %b: index, %c: index, %d: index): tensor.yield %zero : f32 }} : {image} to {padded}
+  %e = tensor.empty() : {image}
+  %y = linalg.conv_2d_nchw_fchw ins(%p, %w : {padded}, {taps}) outs(%e : {image}) -> {image}
+  return %y : {image} }}"""
+    answer = cost(text)
+    assert (answer["kernels"], answer["dtype"]) == (1, "tf32")
+    assert cost(text, f32_matmul="fp32")["dtype"] == "fp32"
+
+
 def test_the_hosts_launches_count_only_when_asked_and_only_in_a_short_graph(cost, dot):
     def both(side):
         return (cost(dot(side, side, side, "bf16"), host_launches=it) for it in (False, True))

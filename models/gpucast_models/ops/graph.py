@@ -20,6 +20,8 @@ class Buffer:
     """How many copies of a smaller tensor it holds, after a broadcast."""
     spread: tuple[int, ...] = ()
     """The shape of the image that it holds, where zeros stand between the pixels."""
+    padded: "Buffer | None" = None
+    """The image that it holds, where the rest is padding, which a library's convolution needs no copy for."""
     positional: bool = False
     """Whether it is computed from indices and constants alone, as a mask is."""
     causal: bool = False

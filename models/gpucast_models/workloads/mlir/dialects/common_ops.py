@@ -145,6 +145,8 @@ def _layout(site: OpSite) -> Tensors:
     (result,) = site.results
     if "broadcast" in site.op.name and result.elements == site.args[0].elements:
         return [Tensor(result.type, result.shape, site.args[0].buffer)]
+    if site.op.name == "tensor.pad":
+        result.buffer.padded = site.args[0].buffer
     return site.emit(Role.LAYOUT)
 
 
@@ -189,6 +191,8 @@ def _update(site: OpSite) -> Tensors:
     target, source = _UPDATES[canonical(site.op.name)]
     results = site.update(target, site.args[source].elements)
     is_blank = site.args[target].buffer.positional or not site.args[target].buffer.bytes
+    if is_blank:
+        results[0].buffer.padded = site.args[source].buffer
     if is_blank and max(site.attributes.get("static_strides") or [1]) > 1:
         results[0].buffer.spread = site.args[source].shape
     return results

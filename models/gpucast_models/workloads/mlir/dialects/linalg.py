@@ -33,13 +33,14 @@ def _structured(site: OpSite) -> Tensors:
         left, right = structure.products[0]
         dtype_of = partial(site.tracer.product_dtype, args[left].type, args[right].type)
         others = [args[at] for at in structure.read if at not in (left, right)]
+        operands = [args[left], args[right], *others]
         operation = _product(structure, extents, dtype_of())
         if isinstance(operation, Convolution):
             # cuDNN takes TF32 by default, under PyTorch as under XLA.
             operation = replace(operation, dtype=dtype_of(tf32=True))
             if args[left].buffer.spread:
                 operation = _transposed(operation, args[left].buffer.spread)
-        operands = [args[left], args[right], *others]
+            operands[0] = replace(args[left], buffer=args[left].buffer.padded or args[left].buffer)
         return site.product(operation, operands, results=results, effect=not op.results, overwrites=target)
     tables = _looked_up(site.tracer, op)
     moves = not (structure.cost.instructions or tables)
