@@ -9,18 +9,20 @@ from gpucast_data.schema.answers import CALIBRATED, EXTRAPOLATED, TRANSFERRED, E
 from gpucast_models.kernels.device import Device, spread
 from gpucast_models.ops.costing import DECIDING_SHARE, GraphCost, LaunchCost
 from gpucast_models.ops.host import HOST, call_interval, call_ms
+from gpucast_models.ops.operations import Convolution
 from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.mlir.correction import GraphFactors
 
-# Until graphs are measured these are judgements, not held-out errors. Compilers fuse more or less than we
-# do, small results stay in L2, and a nest or an unknown op may be scheduled in many ways.
+# The runtime's ends are those of held-out programs that Inductor compiled: see research/mlir_scores.py.
+ASSUMED_RUNTIME = (0.55, 1.8)
+_CONVOLUTIONS = (0.55, 2.5)
+# These are judgements. A nest or an unknown op may be scheduled in many ways.
 _ASSUMED = {"nest": (1 / 2.5, 2.5), "unknown": (1 / 2, 20)}
-ASSUMED_RUNTIME = (0.6, 1.8)
 ASSUMED_POWER = (0.7, 1.3)
 _UNSURE_WIDENING = 4
 # Inductor launches from Python. The fastest host timed took 0.4 times the usual, and C++ takes less still.
-_HOST = Interval(math.log(0.25), math.log(1.5))
+_HOST = Interval(math.log(0.25), math.log(1.7))
 
 
 def corrected_ms(launch: LaunchCost, correction: GraphFactors) -> float:
@@ -37,7 +39,8 @@ def runtime_of(
         if kind in correction.runtime_spread and kind != "unknown":
             interval = Interval(-correction.runtime_spread[kind], correction.runtime_spread[kind])
         else:
-            assumed = Interval(*map(math.log, _ASSUMED.get(kind, ASSUMED_RUNTIME)))
+            usual = _CONVOLUTIONS if isinstance(launch.launch.operation, Convolution) else ASSUMED_RUNTIME
+            assumed = Interval(*map(math.log, _ASSUMED.get(kind, usual)))
             interval = assumed if kind == "nest" else assumed.hull(launch.once.interval("runtime_ms"))
         value += time_ms
         low += max(time_ms * math.exp(interval.low), launch.least_ms)
@@ -47,12 +50,13 @@ def runtime_of(
     basis = _runtime_basis(cost, correction, unsure=unsure, calibrated=own.calibrates("runtime"))
     interval = Interval(math.log(low / value), math.log(high / value))
     host_ms, wait_ms = host_times_ms(cost, own)
+    launched_ms = float(call_ms(value, host_ms, wait_ms))
+    launched = call_interval(value, host_ms, wait_ms, interval, _HOST)
     if host_launches:
-        interval = call_interval(value, host_ms, wait_ms, interval, _HOST)
-        value = float(call_ms(value, host_ms, wait_ms))
+        value, interval = launched_ms, launched
     elif not correction.runtime_spread and basis != CALIBRATED:
         # Most runtimes do launch from the host, and whoever timed a graph would see that.
-        interval = Interval(interval.low, math.log(call_ms(high, host_ms, wait_ms) / value))
+        interval = Interval(interval.low, launched.high + math.log(launched_ms / value))
     if basis != EXTRAPOLATED:
         interval = own.interval("runtime_ms", interval)
     return spread(value, interval, cost.least_ms), basis
