@@ -45,6 +45,10 @@ SOURCES = {
     "ultrascale": "Ultra-Scale Playbook",
 }
 NETWORKS = {
+    "kernelbench": "KernelBench, eager",
+    "kernelbench over 1 ms": "Its calls over 1 ms",
+    "kernelbench_compiled": "KernelBench, compiled",
+    "timm_compiled": "timm, compiled",
     "neusight": "NeuSight's models",
     "neusight inference": "Those in inference",
     "neusight training": "Those in training",
@@ -98,7 +102,14 @@ def stored_scores(bundle):
         for scores in training[reading]:
             yield ("LLM training", "", "", f"{title}, {SOURCES[scores['source']]}"), scores, counted
     for key, name in NETWORKS.items():
-        yield ("PyTorch", "", "", name), pytorch["runtime"]["unseen_networks"][key], ERRORS | {"runs": "runs"}
+        place, splits = ("PyTorch", "", "", name), pytorch["runtime"]
+        yield place, splits["unseen_networks"][key], ERRORS | {"runs": "runs"}
+        yield place, splits["unseen_networks_and_gpu"][key], {"unseen GPU": "median"}
+        yield (
+            place,
+            splits["unseen_networks_and_lab"][key],
+            {"unseen lab": "median", "its coverage": "coverage"},
+        )
     shipped = {"shipped, on features": "mean", "median": "median", "coverage": "coverage"}
     for compiler, name in (("iree", "IREE"), ("triton", "Triton")):
         for key, title in (("registers",) * 2, ("instructions",) * 2, ("shared_bytes", "shared memory")):

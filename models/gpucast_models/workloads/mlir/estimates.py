@@ -14,9 +14,10 @@ from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.mlir.correction import GraphFactors
 
-# The runtime's ends are those of held-out programs that Inductor compiled: see research/mlir_scores.py.
+# From programs that Inductor compiled: see research/mlir_scores.py. Those without convolutions reached 1.35,
+# and the rest is for a compiler that fuses less.
 ASSUMED_RUNTIME = (0.55, 1.8)
-_CONVOLUTIONS = (0.55, 2.5)
+_CONVOLUTIONS = (0.55, 2.7)
 # These are judgements. A nest or an unknown op may be scheduled in many ways.
 _ASSUMED = {"nest": (1 / 2.5, 2.5), "unknown": (1 / 2, 20)}
 ASSUMED_POWER = (0.7, 1.3)
