@@ -146,6 +146,10 @@ def _by_source(runs: pd.DataFrame) -> dict[str, TimeScore]:
 def _scores(groups: Mapping[Any, pd.DataFrame]) -> dict[str, TimeScore]:
     with np.errstate(divide="ignore"):
         return {
-            name: {**score(rows, "runtime_ms"), "rows": len(rows), "coverage": rounded(rows["covered"].mean())}
+            name: {
+                **score(rows, "runtime_ms"),
+                "rows": len(rows),
+                "coverage": rounded(rows["covered"].mean()),
+            }
             for name, rows in groups.items()
         }
