@@ -70,7 +70,7 @@ def setup_of(fitted: Fitted, answer: Mapping[str, Any], usd_per_gpu_hour: float 
     """The answer may have been made at another candidate's price."""
     gpus, cost, budget = answer["gpus"], answer["usd_per_million_tokens"], answer.get("budget")
     replicas = fitted.layout.get("replicas")
-    ways = [*filter(None, (layout_words(fitted.layout), f"{replicas} replicas" if replicas else ""))]
+    ways = [*filter(None, (layout_words(fitted.layout), f"{replicas:,} replicas" if replicas else ""))]
     setup = Setup(
         gpus=gpus,
         layout=dict(fitted.layout),

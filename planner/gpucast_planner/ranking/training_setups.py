@@ -44,6 +44,8 @@ def training_setup(predictor: Predictor, wanted: Wanted) -> Fitted:
     if not best.days:
         raise InputError("train_tokens", "train_tokens is required with deadline_days.", "missing_field")
     late = f"it takes {cell_text(best.days)} days against a deadline of {deadline_days:g}"
+    if "gpus" in best.layout and (batch := best.layout.get("global_batch")):
+        late += f", with a global_batch of {batch:,}. A larger one lets more GPUs work"
     return Fitted(best.layout, late if best.days > deadline_days else None)
 
 
