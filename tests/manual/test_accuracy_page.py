@@ -10,13 +10,6 @@ from tests.manual.pages import text_of
 ERRORS = {"mean": "mean", "median": "median", "coverage": "coverage"}
 KERNEL_ERRORS = ERRORS | {"90th percentile": "p90", "rows": "rows"}
 BASELINES = {"roofline": "roofline_mean", "random forest": "forest_mean"}
-HEADLINES = {
-    "bf16 GEMM, unseen shapes": "gemm_bf16_unseen_shapes_mean",
-    "GEMM in all dtypes, unseen shapes": "gemm_unseen_shapes_mean",
-    "Attention, unseen shapes": "attention_unseen_shapes_mean",
-    "MoE, unseen shapes": "moe_unseen_shapes_mean",
-    "bf16 GEMM, unseen GPU, averaged over GPUs": "gemm_bf16_unseen_gpu_mean_over_gpus",
-}
 POWER = {
     "unseen_gpu": ("unseen GPU", ["gemm", "attention", "mla", "moe", "whole job"]),
     "unseen_gpu_low_answers": ("answers under 70%", ["gemm", "attention"]),
@@ -79,8 +72,8 @@ def rows_in(page):
 
 def stored_scores(bundle):
     """How each row's place begins, the row's scores, and the score that each column holds."""
-    for name, key in HEADLINES.items():
-        yield ("Kernels", "what", "", name), bundle.scores["headline"], {"gpucast": key}
+    for op, by_gpu in bundle.parts["labs"].scores["by_gpu"].items():
+        yield ("Another lab", "unseen lab", "", op), by_gpu["all"], KERNEL_ERRORS
     for group in bundle.scores["groups"]:
         split = {"unseen_shapes": "unseen shapes", "unseen_gpu": "unseen GPU"}.get(group["split"])
         if split and (group["target"], group["dtype"], group["gpu"]) == ("runtime", "all", "all"):
