@@ -1,8 +1,7 @@
 """``gpucast plan``: a subcommand for each kind of plan."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +18,6 @@ from gpucast.cli.plan_tables import print_plan
 from gpucast_data.io.flattening import csv_text
 from gpucast_data.io.folders import check_folder, write_folder
 from gpucast_data.io.outputs import check_output, write_output
-from gpucast_data.schema.errors import InputError
 from gpucast_planner.export.tables import tables_of
 from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
 
@@ -78,14 +76,9 @@ def _add(kind: str) -> None:
             write_output(csv, csv_text(list(tables_of(answer).values())[1]).encode("utf-8-sig"), "csv")
         if report:
             from gpucast_planner.export.report import report_html
-            from gpucast_planner.plans.search import plan_search
-            from gpucast_planner.spec.plan import Plan
+            from gpucast_planner.plans.search import front_beside
 
-            front: Sequence[Mapping[str, object]] = []
-            if "pools" in answer:
-                # A plan of several models, or of measured throughputs, has no front.
-                with suppress(InputError):
-                    front = plan_search(Plan(document, predictor, file.parent), wide=False)["front"]
+            front = front_beside(answer, document, predictor, file.parent)
             write_output(report, report_html(answer, front).encode(), "report")
 
     is_taken = {"ray": kind == "sweep", "export": kind in EXPORTING}

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import notices_in
+from gpucast_models.predictor import Predictor
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm_serving.answer import LlmInferenceAnswer
 from gpucast_planner.answers.plans import (
@@ -326,3 +328,13 @@ def pareto_front(latency: Floats, cost: Floats, allowed: Mask) -> list[int]:
     order = order[allowed[order]]
     cheapest_before = np.minimum.accumulate(np.append(np.inf, cost[order]))[:-1]
     return [int(at) for at in order[cost[order] < cheapest_before]]
+
+
+def front_beside(
+    answer: Mapping[str, object], document: object, predictor: Predictor, folder: Path = Path()
+) -> Sequence[Mapping[str, object]]:
+    """For the report of a plan with pools. One of several models, or of measured throughputs, has none."""
+    with suppress(InputError):
+        if "pools" in answer:
+            return plan_search(Plan(document, predictor, folder), wide=False)["front"]
+    return []

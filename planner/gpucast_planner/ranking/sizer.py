@@ -1,6 +1,6 @@
 """Size and predict LLM queries. The service runs this in a job's process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpucast_data.schema.errors import InputError
 from gpucast_models.predictor import Predictor
@@ -8,8 +8,16 @@ from gpucast_models.workloads.registry import OPS
 from gpucast_planner.ranking.setups import Fitted, Sized, Wanted
 
 
-def size_many(predictor: Predictor, wanted: Sequence[Wanted]) -> list[Sized]:
-    return [_sized(predictor, one) for one in wanted]
+def size_many(
+    predictor: Predictor,
+    wanted: Sequence[Wanted],
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+) -> list[Sized]:
+    sized = list[Sized]()
+    for one in wanted:
+        progress("Sizing", len(sized), len(wanted))
+        sized.append(_sized(predictor, one))
+    return sized
 
 
 def _sized(predictor: Predictor, wanted: Wanted) -> Sized:

@@ -3,14 +3,22 @@
 from pathlib import Path
 from typing import TypedDict
 
-from flask import Flask, Response, send_from_directory
+from flask import Flask, Response, request, send_from_directory
 
+from gpucast_data.fields import Field
+from gpucast_data.gpus import resolve_gpu
+from gpucast_data.io.json_text import decode_json
 from gpucast_data.llm import known_models, resolve_model
+from gpucast_data.schema.answers import Null
 from gpucast_data.schema.json_schema import Schema, schema_of
+from gpucast_models.mlops.report.applicable import SCORED_WORK, Applicable, applicable
 from gpucast_models.mlops.report.overview import AccuracyOverview, accuracy_overview
+from gpucast_models.predictor import Predictor
+from gpucast_planner.plans.kinds import answer_plan
 from gpucast_service.context import ServiceContext
-from gpucast_service.json_io import json_response
-from gpucast_service.schemas import operation
+from gpucast_service.json_io import body_bytes, json_response
+from gpucast_service.progress import Place, place_of
+from gpucast_service.schemas import content, named, operation
 
 STATIC = Path(__file__).parents[1] / "static"
 # Stated here because Python takes them from the system, and a browser runs no module of another type.
@@ -23,6 +31,13 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
+_GPU = Field(name="gpu", type="string", help="A GPU's name.", default="h100-sxm")
+_WORK = Field(
+    name="workload", type="string", help="A kind of work.", default="llm_inference", choices=SCORED_WORK
+)
+_REQUEST = Field(
+    name="request_id", type="string", help="The X-Request-Id that a plan or a comparison was sent with."
+)
 
 
 class BuiltInModel(TypedDict):
@@ -50,9 +65,46 @@ def register(app: Flask, context: ServiceContext) -> None:
     def accuracy() -> Response:
         return json_response(accuracy_overview(context.predictor.bundle))
 
+    @app.get("/v1/accuracy/applicable")
+    def applicable_accuracy() -> Response:
+        gpu, workload = (it.check(request.args.get(it.name, it.default)) for it in (_GPU, _WORK))
+        return json_response(applicable(context.predictor.bundle, resolve_gpu(gpu)[0], workload))
+
+    @app.get("/v1/progress")
+    def progress() -> Response:
+        return json_response(place_of(request.args.get(_REQUEST.name)))
+
+    @app.post("/v1/plan/fleet/report")
+    def fleet_report() -> Response:
+        page = context.plan(_report, body_bytes())
+        return Response(page, mimetype="text/html", headers=_HEADERS | {"Content-Disposition": "attachment"})
+
+
+def _report(predictor: Predictor, body: bytearray) -> bytes:
+    from gpucast_planner.export.report import report_html
+    from gpucast_planner.plans.search import front_beside
+
+    document = decode_json(body, "body")
+    answer = answer_plan("fleet", document, predictor)
+    return report_html(answer, front_beside(answer, document, predictor)).encode()
+
+
+def _asked_by(path: Schema, *fields: Field) -> Schema:
+    path["get"]["parameters"] = [
+        {"name": it.name, "in": "query", "schema": it.json_schema()} for it in fields
+    ]
+    return path
+
 
 def paths() -> dict[str, Schema]:
+    report = operation("fleet_report", "A fleet plan as one page", {}, named("Plan"))
+    report["post"]["responses"]["200"] = content("The page", {"type": "string"}, "text/html")
+    figures = operation("applicable_accuracy", "The scores for one GPU and workload", schema_of(Applicable))
+    place = operation("progress", "How far a request has come, or null", schema_of(Place | Null))
     return {
         "/v1/models": operation("list_models", "The built-in LLMs", schema_of(list[BuiltInModel])),
         "/v1/accuracy": operation("accuracy", "The model's stored scores", schema_of(AccuracyOverview)),
+        "/v1/accuracy/applicable": _asked_by(figures, _GPU, _WORK),
+        "/v1/progress": _asked_by(place, _REQUEST),
+        "/v1/plan/fleet/report": report,
     }

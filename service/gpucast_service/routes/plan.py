@@ -10,6 +10,7 @@ from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
 from gpucast_service.context import ServiceContext
 from gpucast_service.json_io import body_bytes, encoded_response
 from gpucast_service.schemas import content, named, operation
+from gpucast_service.progress import ProgressFile, reported
 
 _ZIP = "application/zip"
 _EXAMPLE = {
@@ -22,7 +23,8 @@ _EXAMPLE = {
 
 def register(app: Flask, context: ServiceContext) -> None:
     def plan(kind: str) -> Response:
-        return encoded_response(context.plan(_answer_body, kind, body_bytes()))
+        with reported() as progress:
+            return encoded_response(context.plan(_answer_body, kind, body_bytes(), progress))
 
     def export(kind: str) -> Response:
         return Response(context.plan(_export_body, kind, body_bytes()), mimetype=_ZIP)
@@ -34,8 +36,8 @@ def register(app: Flask, context: ServiceContext) -> None:
         app.add_url_rule(f"/v1/plan/{kind}", f"plan_{kind}", plan, methods=["POST"], defaults={"kind": kind})
 
 
-def _answer_body(predictor: Predictor, kind: str, body: bytearray) -> bytes:
-    return encode_json(answer_plan(kind, decode_json(body, "body"), predictor))
+def _answer_body(predictor: Predictor, kind: str, body: bytearray, progress: ProgressFile) -> bytes:
+    return encode_json(answer_plan(kind, decode_json(body, "body"), predictor, progress=progress))
 
 
 def _export_body(predictor: Predictor, kind: str, body: bytearray) -> bytes:

@@ -1,6 +1,6 @@
 """``POST /v1/rank``, and ``POST /v1/compare``, which the page calls."""
 
-from functools import partial
+from collections.abc import Sequence
 
 from flask import Flask, Response
 
@@ -11,15 +11,18 @@ from gpucast_planner.answers.rankings import ComparedGpu, PredictedGpu, Ranking
 from gpucast_planner.ranking.candidates import MAX_CANDIDATES, OBJECTIVE, Candidate, read_request
 from gpucast_planner.ranking.comparison import ComparisonRequest, compare_gpus
 from gpucast_planner.ranking.rank import rank
-from gpucast_planner.ranking.setups import GOAL_SCHEMA
+from gpucast_planner.ranking.setups import GOAL_SCHEMA, Sized, Wanted
 from gpucast_planner.ranking.sizer import size_many
 from gpucast_service.context import ServiceContext
 from gpucast_service.json_io import json_body, json_response
+from gpucast_service.progress import reported
 from gpucast_service.schemas import array, named, operation, record
 
 
 def register(app: Flask, context: ServiceContext) -> None:
-    sizer = partial(context.long_prediction, size_many)
+    def sizer(wanted: Sequence[Wanted]) -> list[Sized]:
+        with reported() as progress:
+            return context.long_prediction(size_many, wanted, progress)
 
     @app.post("/v1/rank")
     def rank_candidates() -> Response:

@@ -1,8 +1,8 @@
 // The query lives after the #, so it is shared with the link and never reaches a server's log.
 
 /** `values` is null where the address names a view and no more. */
-export function readAddress() {
-  const [, view, query] = location.hash.match(/^#?([^?]*)(?:\?(.*))?$/s);
+export function readAddress(hash = location.hash) {
+  const [, view, query] = hash.match(/^#?([^?]*)(?:\?(.*))?$/s);
   return { view, values: query === undefined ? null : Object.fromEntries(new URLSearchParams(query)) };
 }
 

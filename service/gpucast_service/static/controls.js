@@ -5,6 +5,7 @@ import { keep, keptAs, nameIn } from "./kept.js";
 
 export const LONG_TEXT = "long-text";
 const MOST_LINKED_CHARACTERS = 20_000;
+const MOST_QUOTED_CHARACTERS = 300;
 const VERBATIM = { spellcheck: "false", autocomplete: "off", autocapitalize: "off" };
 
 function line(field) {
@@ -14,7 +15,6 @@ function line(field) {
     ...VERBATIM,
     list: list?.id,
     placeholder: field.placeholder ?? field.default,
-    inputmode: field.type === "integer" ? "numeric" : null,
   });
   return { input, extra: list, read: () => input.value, write: (text) => (input.value = text) };
 }
@@ -44,6 +44,16 @@ function code() {
       const isLong = text.startsWith(`${LONG_TEXT}~`);
       input.value = isLong ? (keptAs(text) ?? "") : text;
       note.textContent = isLong && input.value ? "This is too long for a link, so the link holds only the settings." : "";
+    },
+    /** Select the line that a message names, and quote it. */
+    pointAt(message) {
+      const number = Number(message.match(/\bline (\d+)/i)?.[1]);
+      const lines = input.value.split("\n");
+      if (!(number <= lines.length && number > 0)) return null;
+      const start = lines.slice(0, number - 1).reduce((sum, line) => sum + line.length + 1, 0);
+      input.setSelectionRange(start, start + lines[number - 1].length);
+      input.scrollTo(0, (number - 4) * parseFloat(getComputedStyle(input).lineHeight));
+      return h("code", { class: "quoted" }, `${number}: ${lines[number - 1].trim().slice(0, MOST_QUOTED_CHARACTERS)}`);
     },
   };
 }

@@ -1,21 +1,20 @@
 // A form made from fields, which are JSON Schemas with a name. Errors are shown at their field.
 
 import { controlFor } from "./controls.js";
-import { h } from "./dom.js";
-import { words } from "./format.js";
-
-const labelOf = (field) => field.label ?? words(field.name.split(".").pop());
+import { fill, h } from "./dom.js";
+import { inFormsWords, labelOf } from "./wording.js";
 
 function fieldBox(field, hint, onSwitch) {
   const control = controlFor(field);
   const { input } = control;
   const id = `field-${field.name}`;
   const error = h("p", { class: "error", id: `${id}-error`, role: "alert" });
-  const help = h("small", { id: `${id}-help` }, field.description);
+  const description = inFormsWords(field.description ?? "");
+  const help = h("small", { id: `${id}-help` }, description);
   input.id = id;
   input.setAttribute("aria-describedby", `${error.id} ${help.id}`);
   if (field.required) input.setAttribute("aria-required", "true");
-  if (!field.more) input.addEventListener("focus", () => (hint.textContent = field.description ?? ""));
+  if (!field.more) input.addEventListener("focus", () => (hint.textContent = description));
   if (field.switches) input.addEventListener("change", () => onSwitch(field.name));
   const label = h("label", { for: id }, labelOf(field));
   const box = h("div", { class: `field ${field.width ?? ""}` }, label, input, control.extra, error, help);
@@ -69,10 +68,12 @@ export class Form {
   showProblem({ field: place = "", message }, takeFocus) {
     const named = (matches) => this.boxes.find(({ field }) => [field.name, ...(field.errors ?? [])].some(matches));
     const found = named((name) => name === place) ?? named((name) => place.startsWith(`${name}.`));
-    (found?.error ?? this.error).textContent = message;
+    fill(found?.error ?? this.error, inFormsWords(message, found?.field), found?.pointAt?.(message));
     if (!found) return;
     found.input.setAttribute("aria-invalid", "true");
     if (found.field.more) this.more.open = true;
-    if (takeFocus) found.input.focus();
+    if (!takeFocus) return;
+    found.input.focus();
+    found.error.scrollIntoView({ block: "nearest" });
   }
 }

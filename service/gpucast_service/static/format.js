@@ -21,7 +21,8 @@ export const bytes = inUnits([1, "B"], [2 ** 10, "KiB"], [2 ** 20, "MiB"], [2 **
 export const watts = inUnits([1, "W"], [1e3, "kW"], [1e6, "MW"]);
 export const boardWatts = inUnits([1, "W"]);
 export const joules = inUnits([1e-6, "µJ"], [1e-3, "mJ"], [1, "J"], [1e3, "kJ"]);
-export const dollars = (value) => (value >= 1 && value < 1000 ? CENTS.format(value) : `$${plain(value)}`);
+export const dollars = (value) =>
+  (value >= 1000 ? `$${whole(Math.round(value))}` : value >= 0.1 ? CENTS.format(value) : `$${plain(value)}`);
 
 /** A share short of the whole never reads as 100%. */
 export function percent(share, decimals = 1) {

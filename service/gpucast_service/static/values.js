@@ -1,12 +1,10 @@
-// From the text in a field to the JSON of a request. What is not understood goes as it is, for the service to explain.
+// From the text in a field to the JSON of a request. Numbers go as they were typed, and the service reads them.
 
 import { Problem } from "./api.js";
 import { keptAs } from "./kept.js";
 import { LONG_TEXT } from "./controls.js";
 
-const NUMBER = /^-?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
-const numberOrText = (text) => (NUMBER.test(text) && Number.isFinite(Number(text)) ? Number(text) : text);
-const items = (text) => text.split(/[,;\n]/).map((item) => item.trim()).filter(Boolean);
+const items = (text) => text.split(/[;\n]|,(?!\d{3}\b)/).map((item) => item.trim()).filter(Boolean);
 
 function byGpu(text, field) {
   const found = new Map();
@@ -14,7 +12,7 @@ function byGpu(text, field) {
     const [, gpu, amount] = item.match(/^(.+?)\s*[=:]\s*(.+)$/) ?? [];
     if (!gpu) throw new Problem(field.name, `Cannot read "${item}". Write it ${field.placeholder}, with no decimal comma.`);
     if (found.has(gpu)) throw new Problem(field.name, `${gpu} is there twice. Keep one.`);
-    found.set(gpu, numberOrText(amount));
+    found.set(gpu, amount);
   }
   return Object.fromEntries(found);
 }
@@ -36,7 +34,7 @@ function typed(text, field) {
     }
   }
   if (types.includes("boolean") && ["true", "false"].includes(text)) return text === "true";
-  return types.includes("integer") || types.includes("number") ? numberOrText(text) : text;
+  return text;
 }
 
 /** The fields that are filled in, by name. */
@@ -44,4 +42,14 @@ export function typedValues(fields, values) {
   const given = fields.filter((field) => values[field.name]?.trim());
   const textOf = ({ name, kind }) => (kind === "code" ? values[name] : values[name].trim());
   return Object.fromEntries(given.map((field) => [field.name, typed(textOf(field), field)]));
+}
+
+/** A request from fields whose names are places in it, like `slo.ttft_ms`. */
+export function nested(typed) {
+  const request = {};
+  for (const [place, value] of Object.entries(typed)) {
+    const keys = place.split(".");
+    keys.slice(0, -1).reduce((section, key) => (section[key] ??= {}), request)[keys.at(-1)] = value;
+  }
+  return request;
 }

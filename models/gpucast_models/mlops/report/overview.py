@@ -11,13 +11,15 @@ _PARTS = {
         "Kernels' power",
         "Against readings that can be trusted, given the time that each kernel took.",
     ),
+    "labs": ("Kernels in other labs", "Against labs whose measurements the kernels never learned from."),
     "llm_inference": ("LLM serving", "Against other labs' benchmarks."),
     "llm_training": ("LLM training", "Against published runs, with (model, GPU) groups held out whole."),
     "pytorch": ("PyTorch models", "Against whole steps of networks."),
     "compiled": ("Compiled kernels", "Against what the compilers gave for programs that were held out."),
 }
 # Keys of a part's scores that do not explain themselves, in the order shown.
-_TITLES = {
+TITLES = {
+    "unseen_lab": "Unseen lab",
     "unseen_gpu": "Unseen GPU",
     "unseen_gpu_below_the_limit": "Unseen GPU, where the reading is below 90% of the limit",
     "unseen_gpu_all_readings": "Unseen GPU, with the readings that were set aside",
@@ -41,6 +43,7 @@ _TITLES = {
     "new_gpu": "A new GPU",
     "before": "before calibrating",
     "after": "after calibrating",
+    "by_gpu": "By GPU",
     "by_series": "Unseen networks, by series",
     "always_the_limit": "For comparison: the power limit, whatever the work",
     "kernels_alone": "For comparison: kernels summed, uncorrected",
@@ -111,11 +114,21 @@ def _in_order(first: Iterable[str], keys: Collection[str]) -> list[str]:
 def part_overview(name: str, scores: Mapping[str, Any]) -> PartOverview:
     title, meaning = _PARTS.get(name, (name, ""))
     sections: list[ScoreSection] = [
-        {"title": _TITLES.get(key, key.replace("_", " ").capitalize()), "rows": rows}
-        for key in _in_order(_TITLES, scores)
+        {"title": TITLES.get(key, key.replace("_", " ").capitalize()), "rows": rows}
+        for key in _in_order(TITLES, scores)
         if (rows := list(_rows(scores[key], [], is_detail=False)))
     ]
     return {"name": name, "title": title, "meaning": meaning, "sections": sections, "stored": scores}
+
+
+def error_figures(scores: Mapping[str, Any]) -> ErrorFigures:
+    return {
+        "rows": scores.get("rows", scores.get("runs")),
+        "mean": scores["mean"],
+        "median": scores.get("median"),
+        "p90": scores.get("p90"),
+        "coverage": scores.get("coverage", scores.get("covered")),
+    }
 
 
 def _rows(scores: object, path: list[str], *, is_detail: bool) -> Iterator[PartScoreRow]:
@@ -125,20 +138,12 @@ def _rows(scores: object, path: list[str], *, is_detail: bool) -> Iterator[PartS
             source = [item["source"]] if isinstance(item, Mapping) and "source" in item else []
             yield from _rows(item, path + source, is_detail=is_detail)
     elif isinstance(scores, Mapping) and "mean" in scores:
-        yield {
-            "path": path,
-            "is_detail": is_detail,
-            "rows": scores.get("rows", scores.get("runs")),
-            "mean": scores["mean"],
-            "median": scores.get("median"),
-            "p90": scores.get("p90"),
-            "coverage": scores.get("coverage", scores.get("covered")),
-        }
+        yield PartScoreRow(path=path, is_detail=is_detail, **error_figures(scores))
     elif isinstance(scores, Mapping):
         if ALL in scores:
             yield from _rows(scores[ALL], path, is_detail=is_detail)
-        for key in _in_order(_TITLES, scores):
+        for key in _in_order(TITLES, scores):
             if key != ALL:
                 yield from _rows(
-                    scores[key], [*path, _TITLES.get(key, key)], is_detail=is_detail or ALL in scores
+                    scores[key], [*path, TITLES.get(key, key)], is_detail=is_detail or ALL in scores
                 )

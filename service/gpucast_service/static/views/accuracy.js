@@ -1,11 +1,11 @@
-// The scores that the model was stored with.
+// The score that applies to one GPU and workload, and then all that the model was stored with.
 
 import { addressWith } from "../address.js";
 import { call } from "../api.js";
 import { shareBar } from "../charts/bars.js";
 import { h } from "../dom.js";
 import { orNone, percent, whole, words } from "../format.js";
-import { card, table } from "./pieces.js";
+import { card, headline, table, withCode } from "./pieces.js";
 
 const ALL = "all";
 // A mean error of this much fills its bar.
@@ -67,21 +67,48 @@ function part({ title, meaning, sections, stored }) {
     h("details", {}, h("summary", {}, "All that is stored"), h("pre", { tabindex: 0 }, JSON.stringify(stored, null, 1))));
 }
 
+const WORK = { llm_inference: "LLM serving", llm_training: "LLM training", pytorch: "PyTorch model", mlir: "MLIR program", fleet: "Fleet plan" };
+const workWords = (name) => WORK[name] ?? `Kernel: ${name}`;
+
+function summaryOf({ gpu, workload, figures: [first], notes }) {
+  const subject = `${workWords(workload)} on ${gpu}`;
+  if (!first) return headline(`${subject} has no score.`, notes);
+  return headline(`${subject}: “${first.measure}” is off by ${percent(first.mean, 0)} on average.`,
+    first.p90 !== null && `Nine in ten are within ${percent(first.p90, 0)}. `,
+    `That is against ${first.against}, on ${first.gpu ?? "all GPUs together"}. `,
+    withCode(notes.join(" ")));
+}
+
+const applying = ({ figures }) => figures.length > 0 && card("The figures that apply", table("The figures that apply", [
+  ["Of", (row) => [row.measure, h("small", {}, `on ${row.gpu ?? "all GPUs"}, against ${row.against}`)], "text"], ...ERRORS,
+], figures));
+
+function everyScore(scores, values) {
+  const chosen = scores.parts.find(({ name }) => name === values.part);
+  const options = [["kernels", "Kernels"], ...scores.parts.map(({ name, title }) => [name, title])];
+  return h("details", { open: Boolean(values.part || values.split || values.target || values.op) },
+    h("summary", {}, `Every score of model ${scores.model_version}`),
+    h("div", { class: "scores" },
+      h("p", { class: "note" }, scores.note),
+      choices("Part of the model", "part", options, chosen?.name ?? "kernels"),
+      chosen ? part(chosen) : scores.kernels.length > 0 && kernels(scores, { split: "unseen_shapes", op: "gemm", ...values })));
+}
+
 export const accuracy = {
   tab: "Accuracy",
-  title: "How far to trust it",
-  intro: "Error is |predicted − measured| / measured. About 90% of measurements should lie within their interval.",
+  title: "How wrong is it for my GPU and my workload?",
+  intro: "Error is |predicted − measured| / measured, on measurements that the model did not learn from.",
+  action: "Show the error",
   waiting: "Loading the scores…",
-  defaults: { part: "kernels", split: "unseen_shapes", target: "runtime", op: "gemm" },
-  async answer(values, signal) {
-    const scores = await call("v1/accuracy", undefined, signal);
-    const chosen = scores.parts.find(({ name }) => name === values.part);
-    const options = [["kernels", "Kernels"], ...scores.parts.map(({ name, title }) => [name, title])];
-    return {
-      summary: [h("strong", {}, `Model ${scores.model_version}.`), ` ${scores.note}`],
-      content: h("div", { class: "scores" },
-        choices("Part of the model", "part", options, chosen?.name ?? "kernels"),
-        chosen ? part(chosen) : scores.kernels.length > 0 && kernels(scores, values)),
-    };
+  defaults: { gpu: "h100-sxm", workload: "llm_inference" },
+  carried: ["part", "split", "target", "op"],
+  withoutPrices: () => true,
+  fields: (_, { gpus, scored }) => [
+    { name: "gpu", enum: gpus.map(({ name }) => name).sort(), required: true, switches: true },
+    { name: "workload", enum: scored.map((name) => [name, workWords(name)]), required: true, switches: true },
+  ],
+  async answer(values, signal, typed) {
+    const [own, scores] = await Promise.all([`v1/accuracy/applicable?${new URLSearchParams(typed)}`, "v1/accuracy"].map((path) => call(path, undefined, signal)));
+    return { summary: summaryOf(own), content: [h("div", { class: "scores" }, applying(own)), everyScore(scores, values)] };
   },
 };

@@ -25,7 +25,6 @@ const WASTE = {
 const MOST_ROWS = 200;
 
 const rounded = (value) => (value < 100 ? plain(value) : whole(Math.round(value)));
-const money = (value) => (value < 1000 ? dollars(value) : `$${rounded(value)}`);
 const time = (seconds) => (seconds < 120 ? `${plain(seconds)} s` : seconds < 7200 ? `${plain(seconds / 60)} min` : `${plain(seconds / 3600)} h`);
 const column = (heading, key, format = rounded) => [heading, (row) => orNone(row[key], format)];
 const text = (heading, key) => [heading, (row) => row[key], "text"];
@@ -41,7 +40,7 @@ const section = (title, columns, rows) =>
 
 const use = (noun, rows) => section(`By ${noun}`, [
   text("Name", "name"), column("Jobs", "jobs"), column("GPU-hours", "gpu_hours"), bars(rows, "gpu_hours"),
-  column("Dollars", "usd", money), column("kWh", "kwh"),
+  column("Dollars", "usd", dollars), column("kWh", "kwh"),
 ], rows);
 
 function reportResult(report) {
@@ -49,18 +48,18 @@ function reportResult(report) {
   const [largest] = report.waste;
   return {
     summary: largest.usd_per_month
-      ? [h("strong", {}, `${money(report.waste_usd_per_month)} a month is wasted`), `. The most: ${WASTE[largest.kind].toLowerCase()}.`]
+      ? [h("strong", {}, `${dollars(report.waste_usd_per_month)} a month is wasted`), `. The most: ${WASTE[largest.kind].toLowerCase()}.`]
       : "These files show no waste that has a price.",
     content: [
       facts([
         ["Period", report.period_start && [report.period_start.slice(0, 10), h("small", {}, `to ${report.period_end.slice(0, 10)}`)]],
         ["GPUs", report.gpus && [whole(report.gpus), report.down_gpus !== null && h("small", {}, `${whole(report.down_gpus)} down`)]],
-        tile("GPU-hours", "gpu_hours"), tile("Dollars", "usd", money), tile("kWh", "kwh"),
+        tile("GPU-hours", "gpu_hours"), tile("Dollars", "usd", dollars), tile("kWh", "kwh"),
       ], "tiles"),
       warnings(report.warnings),
       section("Waste", [
         ["Kind", (row) => WASTE[row.kind], "text"],
-        column("Dollars a month", "usd_per_month", money),
+        column("Dollars a month", "usd_per_month", dollars),
         column("GPU-hours a month", "gpu_hours_per_month"),
         ["What to do", (row) => [withCode(row.what_to_do), h("small", {}, row.finding)], "text prose"],
       ], report.waste),
@@ -102,6 +101,7 @@ export const cluster = {
   action: "Make the report",
   waiting: "Reading the files…",
   example: {},
+  forgetsFiles: true,
   fields: () => [
     ...Object.entries(FILES).map(([name, description]) =>
       ({ name, description, kind: "file", width: "wide", errors: name === "jobs" ? ["body"] : [] })),

@@ -2,31 +2,44 @@
 
 import { addressWith, replaceAddress } from "../address.js";
 import { fill, h } from "../dom.js";
-import { listed } from "../format.js";
-import { gpuDetail, opsCard } from "./gpu-detail.js";
+import { dollars, listed } from "../format.js";
+import { inFormsWords } from "../wording.js";
+import { gpuDetail, nameOf, opsCard } from "./gpu-detail.js";
 import { gpuTable } from "./gpu-table.js";
+import { headline } from "./pieces.js";
 
 const hasTypicalPrice = (entry) => entry.rank && entry.answer.notices.some(({ code }) => code === "typical_prices");
 
-function summaryOf(entries, lead) {
-  const [best, second] = entries;
-  const fitting = entries.filter((entry) => entry.answer.fits && !entry.answer.unsupported).length;
-  const ranked = entries.filter((entry) => entry.rank).length;
-  if (!fitting) return "It runs on none of these GPUs.";
-  const fits = `It runs on ${fitting} of ${entries.length}.`;
-  if (!ranked) return `${fits} None of those has a price, so give yours.`;
-  if (!second?.rank) return [h("strong", {}, best.gpu), entries.length > 1 ? ` is the only one that can be ranked. ${fits}` : " has room for it."];
-  const rivals = best.indistinguishable_from;
-  return [
-    h("strong", {}, `${best.gpu} ${lead.best}`),
-    ranked < fitting && ` of the ${ranked} with a price`,
-    rivals.length ? `, but the intervals cannot tell it from ${listed(rivals)}. ` : ", and its interval is clear of the others. ",
-    fits,
-    lead.by === "cost" && entries.some(hasTypicalPrice) && " These are typical prices: give your own.",
-  ];
+function goalWords({ op, concurrency = 1, rate_rps: rate, slo }) {
+  if (op === "llm_training") return slo ? "It meets your deadline. " : "";
+  const load = rate ? `keeps up with ${rate} requests a second` : `serves ${concurrency} at once`;
+  return `It ${load}${slo ? `, within your limits ${rate ? "for 95% of them" : "on average"}` : ""}. `;
 }
 
-export function comparison(entries, columns, lead, wanted) {
+function summaryOf(entries, lead, asked) {
+  const able = entries.filter((entry) => !entry.obstacle);
+  const ranked = able.filter((entry) => entry.rank);
+  const [best] = able;
+  if (!best) return headline("None of these GPUs can do it.", "Each row says why.");
+  const count = entries.length > able.length ? ` ${able.length} of the ${entries.length} GPUs can do it.` : "";
+  if (!best.rank) return headline("No GPU that can do it has a price.", `Give yours.${count}`);
+  const rivals = best.indistinguishable_from;
+  const [leastRent] = able.filter((entry) => entry.setup?.usd_per_month).sort((a, b) => a.setup.usd_per_month - b.setup.usd_per_month);
+  const figure = `${lead.label.toLowerCase()} ${lead.format(lead.of(best).value)}`;
+  return headline(
+    best.setup ? inFormsWords(best.setup.summary) : `${best.gpu}: ${figure}.`,
+    best.setup && goalWords(asked),
+    ranked.length > 1 && [
+      `It is ${lead.best} of the ${ranked.length}${ranked.length < able.length ? " with a price" : ""}`,
+      rivals.length ? `, but the intervals cannot tell it from ${listed(rivals)}.` : ", and its interval is clear of the others.",
+    ],
+    count,
+    asked.op === "llm_inference" && leastRent?.setup.usd_per_month < best.setup.usd_per_month &&
+      ` The least rent is that of ${nameOf(leastRent)}, at ${dollars(leastRent.setup.usd_per_month)} a month.`,
+    lead.by === "cost" && entries.some(hasTypicalPrice) && " These are typical prices: give your own.");
+}
+
+export function comparison(entries, columns, lead, wanted, asked) {
   const answered = entries.filter((entry) => !entry.answer.error);
   const shown = columns.filter((column) => column.by || answered.some(column.of));
   const detail = h("section", { class: "card detail", "aria-label": "The picked GPU" });
@@ -35,7 +48,7 @@ export function comparison(entries, columns, lead, wanted) {
 
   function display(entry) {
     rows.mark(entry);
-    fill(detail, gpuDetail(entry, answered, pick));
+    fill(detail, gpuDetail(entry, answered, pick, asked));
     fill(ops, entry.answer.ops && opsCard(entry));
   }
 
@@ -47,5 +60,5 @@ export function comparison(entries, columns, lead, wanted) {
   display(answered.find((entry) => entry.gpu === wanted) ?? answered[0]);
   const isShort = entries.length <= 12;
   const list = h("div", { class: `list ${isShort ? "" : "long"}` }, h("div", { class: "card flush" }, rows.element), ops);
-  return { summary: summaryOf(entries, lead), content: h("div", { class: "comparison" }, list, detail) };
+  return { summary: summaryOf(entries, lead, asked), content: h("div", { class: "comparison" }, list, detail) };
 }

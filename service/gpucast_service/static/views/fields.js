@@ -3,7 +3,10 @@
 import { compact } from "../format.js";
 
 const LABELS = {
-  tp: "Tensor parallel", pp: "Pipeline parallel", ep: "Expert parallel", cp: "Context parallel", zero: "ZeRO stage",
+  tp: "Tensor parallel (tp)", pp: "Pipeline parallel (pp)", ep: "Expert parallel (ep)", cp: "Context parallel (cp)",
+  dp: "Data parallel (dp)", zero: "ZeRO stage", dtype: "Precision", kv_dtype: "Cache precision", prefill: "Prefill pool",
+  concurrency: "Users at once", rate_rps: "Requests a second", length_cv: "Spread of lengths", dims: "Dimensions",
+  budget_usd_per_month: "Budget, $ a month", spares: "Spare replicas",
   seq_len: "Sequence length", q_len: "Query length", kv_len: "KV length", backend: "Library", train_tokens: "Tokens to train on",
   lora_rank: "LoRA rank", lora_targets: "LoRA targets", lora_dropout: "LoRA dropout",
 };
@@ -31,8 +34,16 @@ export const modelField = (models) => ({
   suggestions: models.map(({ id, parameters, dtype }) => [id, `${compact(parameters)} parameters, ${dtype}`]),
 });
 
+export const numberField = (name, label, description, more) => ({ name, label, description, type: "number", ...more });
+
+export const latencyFields = (meaning) => [
+  numberField("slo.ttft_ms", "First token (TTFT), ms", `The longest time to the first token. ${meaning}`, { placeholder: "no limit" }),
+  numberField("slo.tpot_ms", "Per token (TPOT), ms", `The longest time for each later token. ${meaning}`, { placeholder: "no limit" }),
+];
+
 export const PRICES = {
   name: "prices",
+  errors: ["usd_per_gpu_hour"],
   label: "Your prices, $ per GPU-hour",
   width: "wide",
   placeholder: "like h100-sxm=2.99, l40s=0.99",

@@ -1,11 +1,11 @@
 // The form of a fleet plan. A field's name is its place in the plan.
 
-import { call } from "../api.js";
-import { base64OfFile, packed } from "../kept.js";
-import { PRICES, fieldsOf, modelField } from "./fields.js";
+import { Problem, call } from "../api.js";
+import { base64OfFile, packed, textOfFile } from "../kept.js";
+import { nested } from "../values.js";
+import { PRICES, fieldsOf, latencyFields, modelField, numberField as number } from "./fields.js";
 import { fleetResult } from "./fleet-result.js";
 
-const number = (name, label, description, more) => ({ name, label, description, type: "number", ...more });
 const STEADY_EXAMPLE = { "traffic.rate_rps": "20", "traffic.input_tokens": "1000", "traffic.output_tokens": "200" };
 const STEADY = [
   number("traffic.rate_rps", "Requests a second", "They arrive at random."),
@@ -26,23 +26,36 @@ const TRACE = [
   { name: "traffic.time_unit", label: "Unit of its times", enum: ["s", "ms", "us", "ns", "min", "h", "d"], description: "If they are numbers.", more: true },
   { name: "traffic.date_order", label: "Order of its dates", enum: ["ymd", "dmy", "mdy"], description: "For dates like 03/04/26.", more: true },
   { name: "traffic.lengths", label: "Lengths in a row of many", enum: ["each", "total"], description: "If a row counts several requests.", more: true },
+  ...["time", "input_tokens", "output_tokens"].map((name) =>
+    ({ name: `traffic.columns.${name}`, label: `Column of ${name.replace("_", " ")}`, description: "If its heading is not recognised.", more: true })),
 ];
 const SLO = [
-  number("slo.ttft_ms", "First token, ms", "The longest time to the first token."),
-  number("slo.tpot_ms", "Per token, ms", "The longest mean time for each later token."),
+  ...latencyFields(""),
   number("slo.attainment", "Share that meets both", "Of the requests, as 0.95 or 95%."),
 ];
 const AVAILABLE = { name: "available", label: "Most GPUs to be had", kind: "by-gpu", placeholder: "like h100-sxm=8", more: true };
 
+const SOURCE = {
+  name: "source", label: "Traffic", required: true, switches: true,
+  enum: [["steady", "a steady rate"], ["trace", "a trace"], ["file", "in a plan file"]],
+};
+const PLAN_FILE = { name: "file", label: "Plan file", kind: "file", width: "wide", errors: ["body"], description: "One that this page saved." };
+const SERVING = [
+  "dtype", "kv_dtype", "backend", "tp", "pp", "dp", "ep", "router", "prefill", "prefix_cache_hit_rate", "speculative_tokens",
+  "acceptance_rate", "max_batched_tokens", "gpu_memory_utilization", "balanced_experts",
+];
+
 const only = (names, fields) => fields.filter((field) => names.includes(field.name));
 
-function planOf(typed) {
-  const plan = {};
-  for (const [place, value] of Object.entries(typed)) {
-    const [section, key] = place.split(".");
-    plan[section] = key ? { ...plan[section], [key]: value } : value;
+async function planOf({ source, trace, file, ...typed }) {
+  if (source === "trace") typed["traffic.trace_base64"] = await base64OfFile(await packed(trace), "trace");
+  if (source !== "file") return nested(typed);
+  const text = await textOfFile(file, "file");
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw new Problem("file", "That is not JSON. Plan a YAML file with the gpucast command.");
   }
-  return plan;
 }
 
 export const fleet = {
@@ -50,7 +63,7 @@ export const fleet = {
   title: "Plan a fleet",
   intro: "The cheapest mix of GPUs that holds your latency targets, checked by replaying the traffic.",
   action: "Plan the fleet",
-  waiting: "Solving and replaying. A long trace can take a minute…",
+  waiting: "Solving and replaying…",
   defaults: { source: "steady" },
   example: {
     model: "meta-llama/Llama-3.1-8B",
@@ -60,24 +73,21 @@ export const fleet = {
     "slo.attainment": "0.95",
     prices: "h100-sxm=2.99, l40s=0.99",
   },
-  switched: (values) => ({
-    ...Object.fromEntries(Object.entries(values).filter(([name]) => name !== "trace" && !name.startsWith("traffic."))),
-    ...(values.source === "steady" && STEADY_EXAMPLE),
-  }),
-  fields: ({ source }, { ops, plan, models }) => [
+  withoutPrices: ({ source }) => source === "file",
+  startOf: (source) => ({ ...fleet.example, ...(source === "trace" && { "traffic.rate_rps": "" }) }),
+  fields: ({ source }, { ops, plan, models }) => (source === "file" ? [SOURCE, PLAN_FILE] : [
     modelField(models),
-    { name: "source", label: "Traffic", enum: [["steady", "a steady rate"], ["trace", "a trace"]], required: true, switches: true },
+    SOURCE,
     ...(source === "trace" ? TRACE : STEADY),
     ...SLO,
     { ...PRICES, description: "These GPUs are the candidates. Leave it empty for the server's price table." },
     AVAILABLE,
-    ...only(["objective", "confidence", "power_budget_w"], fieldsOf(plan)),
-    ...only(["dtype", "kv_dtype", "backend", "tp", "prefix_cache_hit_rate"], fieldsOf(ops.get("llm_inference")))
-      .map((field) => ({ ...field, name: `serving.${field.name}`, default: field.name === "tp" ? "searched" : field.default })),
-  ],
-  async answer(_, signal, { source, trace, ...typed }) {
-    if (source === "trace") typed["traffic.trace_base64"] = await base64OfFile(await packed(trace), "trace");
-    const plan = planOf(typed);
-    return fleetResult(await call("v1/plan/fleet", plan, signal), plan.slo ?? {});
+    ...only(["objective", "confidence", "power_budget_w", "budget_usd_per_month", "spares"], fieldsOf(plan)),
+    ...only(SERVING, fieldsOf(ops.get("llm_inference")))
+      .map((field) => ({ ...field, name: `serving.${field.name}`, default: /^[tpde]p$/.test(field.name) ? "sized for you" : field.default })),
+  ]),
+  async answer(_, signal, typed) {
+    const plan = await planOf(typed);
+    return fleetResult(await call("v1/plan/fleet", plan, signal), plan, typed.source !== "file");
   },
 };

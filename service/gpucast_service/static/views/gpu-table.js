@@ -3,8 +3,9 @@
 import { addressWith } from "../address.js";
 import { intervalBar, stackedBar } from "../charts/bars.js";
 import { h } from "../dom.js";
-import { bytes, outOf, percent } from "../format.js";
-import { memoryParts } from "./gpu-detail.js";
+import { bytes, outOf } from "../format.js";
+import { inFormsWords } from "../wording.js";
+import { memoryParts, nameOf, shortfall } from "./gpu-detail.js";
 import { basisBadge, estimate, scroller } from "./pieces.js";
 
 const IN_SIGHT = 12;
@@ -19,16 +20,15 @@ function nameCell(entry, radio) {
   const { answer } = entry;
   const count = answer.warnings.length;
   return h("th", { scope: "row" },
-    h("label", {}, radio, entry.gpu),
+    h("label", {}, radio, nameOf(entry)),
+    Boolean(entry.setup?.words) && h("small", { class: "prose" }, entry.setup.words),
     h("small", {},
-      answer.fits && !answer.unsupported
-        ? basisBadge(answer.basis.runtime)
-        : h("span", { class: "badge extrapolated", title: answer.unsupported }, answer.fits ? "engine cannot run it" : "does not fit"),
-      count > 0 && h("span", { class: "count", title: answer.warnings.join("\n") }, `⚠\ufe0e ${count}`, h("span", { class: "unseen" }, " warnings"))));
+      !entry.obstacle && basisBadge(answer.basis.runtime),
+      count > 0 && h("span", { class: "count", title: answer.warnings.map((text) => inFormsWords(text)).join("\n") }, `⚠\ufe0e ${count}`, h("span", { class: "unseen" }, " warnings"))));
 }
 
 function memoryCell({ answer, capacity_bytes }) {
-  return h("td", { class: "memory" },
+  return h("td", { class: "memory minor" },
     stackedBar(memoryParts(answer), capacity_bytes, bytes),
     h("small", {}, outOf(answer.memory_bytes.value, capacity_bytes, bytes)));
 }
@@ -38,29 +38,31 @@ export function gpuTable(entries, columns, lead, onPick) {
   // The slowest GPUs run off the end, or they would leave the rest no room.
   const most = Math.min(Math.max(...tops), 1.5 * Math.max(...tops.slice(0, IN_SIGHT)));
   const radios = new Map();
+  const reasonCell = (text) => h("td", { class: "text", colspan: columns.length + 2 }, h("span", {}, inFormsWords(text)));
+  const cell = (entry, column) => h("td", { class: column === lead && "lead", "data-label": column.label },
+    column.cell?.(entry) ?? estimate(column.of(entry), column.format));
 
   function row(entry) {
     const { answer } = entry;
     if (answer.error) {
       return h("tr", { class: "failed" },
-        h("th", { scope: "row" }, entry.gpu), h("td", { class: "text", colspan: columns.length + 3 }, answer.error.message));
+        h("th", { scope: "row" }, entry.gpu), reasonCell(answer.error.message));
     }
     radios.set(entry, h("input", { type: "radio", name: "gpu", value: entry.gpu, class: "unseen", onchange: () => onPick(entry) }));
     const pick = (event) => event.target.closest("label") || radios.get(entry).click();
-    return h("tr", { class: answer.fits && !answer.unsupported ? "pickable" : "pickable unfit", onclick: pick },
+    const short = shortfall(entry);
+    return h("tr", { class: entry.obstacle ? "pickable unfit" : "pickable", onclick: pick },
       nameCell(entry, radios.get(entry)),
-      h("td", { class: "plot" }, entry.rank && intervalBar(lead.of(entry), most)),
-      columns.map((column) => h("td", { class: column === lead && "lead" }, estimate(column.of(entry), column.format))),
-      memoryCell(entry),
-      h("td", {}, percent(entry.speed_of_light_share, 0), h("small", {}, answer.bound)));
+      entry.obstacle
+        ? reasonCell(short ? `It does not fit: each GPU is ${short}.` : entry.obstacle)
+        : [h("td", { class: "plot minor" }, entry.rank && intervalBar(lead.of(entry), most)), columns.map((column) => cell(entry, column)), memoryCell(entry)]);
   }
 
   const head = h("tr", {},
     h("th", { scope: "col" }, "GPU"),
-    h("th", { scope: "col", class: "plot" }, lead.label),
+    h("th", { scope: "col", class: "plot minor" }, lead.label),
     columns.map((column) => heading(column, lead)),
-    h("th", { scope: "col", class: "text" }, "Memory"),
-    h("th", { scope: "col", title: "The share of the data sheet's rates that it reaches, and what bounds it" }, "Of roof"));
+    h("th", { scope: "col", class: "text minor" }, "Memory"));
   return {
     element: scroller("GPUs side by side", h("table", { class: "gpus" }, h("thead", {}, head), h("tbody", {}, entries.map(row)))),
     mark: (entry) => (radios.get(entry).checked = true),

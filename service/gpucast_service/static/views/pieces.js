@@ -1,7 +1,9 @@
 // Small parts that results share.
 
+import { addressWith } from "../address.js";
 import { h } from "../dom.js";
 import { NONE, range } from "../format.js";
+import { inFormsWords, settingWords } from "../wording.js";
 
 const BASES = {
   measured_gpu: ["measured", "This GPU was measured on work like this."],
@@ -17,11 +19,20 @@ export function basisBadge(basis) {
 
 export const estimate = (one, format) => (one ? [format(one.value), h("small", {}, range(one, format))] : NONE);
 
+/** An answer in words: one that stands out, and then the rest. */
+export const headline = (first, ...rest) => [h("strong", {}, first.replaceAll(" x ", " × ")), h("p", {}, rest)];
+
+/** A link that asks again with some fields changed. */
+export function tryLink(change, more = {}) {
+  const texts = Object.entries(change).map(([name, value]) => [name, typeof value === "object" ? JSON.stringify(value) : value]);
+  return h("a", { href: addressWith({ ...Object.fromEntries(texts), ...more }) }, settingWords(change));
+}
+
 export const card = (title, ...content) => h("section", { class: "card" }, h("h2", {}, title), content);
 
 export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
 
-export const sentence = (text) => h("li", {}, withCode(text));
+export const sentence = (text) => h("li", {}, withCode(inFormsWords(text)));
 
 export const warnings = (sentences) =>
   sentences.length > 0 && h("ul", { class: "warnings", "aria-label": "Warnings" }, sentences.map(sentence));

@@ -1,10 +1,11 @@
 // The views that put one workload on many GPUs: their forms, and what they ask the service.
 
-import { call } from "../api.js";
+import { Problem, call } from "../api.js";
 import { base64OfFile } from "../kept.js";
+import { nested } from "../values.js";
 import { comparison } from "./comparison.js";
 import { KERNELS, PROGRAM } from "./examples.js";
-import { PRICES, fieldsOf, modelField } from "./fields.js";
+import { PRICES, fieldsOf, latencyFields, modelField, numberField } from "./fields.js";
 import { KERNEL_COLUMNS, SERVING_COLUMNS, TRAINING_COLUMNS } from "./measures.js";
 
 const CANDIDATES = {
@@ -13,37 +14,72 @@ const CANDIDATES = {
   kind: "names",
   width: "wide",
   placeholder: "all",
-  description: "Names with commas between them, MIG slices too. Leave it empty for every whole GPU.",
+  description: "Names with commas between them, MIG slices too. Write all for every whole GPU.",
 };
 const COMMON = { action: "Compare GPUs", waiting: "Predicting…", carried: ["by", "gpu"] };
 
-async function compare(columns, values, signal, { candidates, prices, ...workload }) {
+const USUAL_GPUS = "h100-sxm, h200-sxm, b200-sxm, a100-sxm-80gb, l40s, l4";
+
+async function compare(columns, values, signal, typed) {
+  const { candidates, prices, slo, ...workload } = nested(typed);
   const lead = columns.find((column) => column.by && column.by === values.by) ?? columns.find((column) => column.first);
-  const entries = await call("v1/compare", { workload, candidates, prices, by: lead.by }, signal);
-  return comparison(entries, columns, lead, values.gpu);
+  const entries = await call("v1/compare", { workload, candidates, prices, slo, by: lead.by }, signal);
+  return comparison(entries, columns, lead, values.gpu, { ...workload, slo });
 }
 
-const llm = (op, main, columns) => ({
-  ...COMMON,
-  fields: (_, { ops, models }) =>
-    [modelField(models), ...fieldsOf(ops.get(op), main, ["model", "usd_per_gpu_hour"]), CANDIDATES, PRICES],
-  answer: (values, signal, typed) => compare(columns, values, signal, { op, ...typed }),
-});
+/** An LLM's own fields. Those in `sized` are chosen for each GPU if they are left empty. */
+const llmFields = (schema, main, sized, without = []) =>
+  fieldsOf({ ...schema, required: schema.required.filter((name) => !sized.includes(name)) }, main, ["model", "usd_per_gpu_hour", ...without])
+    .map((field) => (sized.includes(field.name) ? { ...field, default: "sized for you" } : field));
+const SIZING = { ...COMMON, action: "Size it", waiting: "Sizing it on each GPU…" };
 
 export const serving = {
-  ...llm("llm_inference", ["concurrency", "tp", "dtype", "backend"], SERVING_COLUMNS),
+  ...SIZING,
   tab: "Serving",
   title: "Serve a language model",
-  intro: "Where it fits, how fast it answers, and what a million tokens cost.",
-  example: { model: "meta-llama/Llama-3.1-8B", input_tokens: "1000", output_tokens: "200", concurrency: "32" },
+  intro: "Which GPU, how many, and what it costs to carry your whole load.",
+  defaults: { load: "users" },
+  example: { model: "meta-llama/Llama-3.1-70B", input_tokens: "1000", output_tokens: "200", concurrency: "32", candidates: USUAL_GPUS },
+  startOf: (load) => (load === "rate" ? { rate_rps: "5" } : { concurrency: "32" }),
+  fields({ load }, { ops, models }) {
+    const [own, others] = load === "rate" ? ["rate_rps", "concurrency"] : ["concurrency", "rate_rps"];
+    const [input, output, amount, ...rest] =
+      llmFields(ops.get("llm_inference"), [own, "dtype", "backend", "tp"], ["tp", "pp", "dp", "ep", "replicas"], [others]);
+    return [
+      modelField(models),
+      input,
+      output,
+      { name: "load", enum: [["users", "users at once"], ["rate", "a rate"]], required: true, switches: true },
+      amount,
+      ...latencyFields(load === "rate" ? "95% of requests must meet it." : "The mean must meet it."),
+      ...rest,
+      CANDIDATES,
+      PRICES,
+    ];
+  },
+  answer(values, signal, { load, ...typed }) {
+    if (load === "rate" && !typed.rate_rps) throw new Problem("rate_rps", "Give the requests a second.");
+    return compare(SERVING_COLUMNS, values, signal, { op: "llm_inference", ...typed });
+  },
 };
 
 export const training = {
-  ...llm("llm_training", ["global_batch", "tp", "pp", "zero", "recompute", "dtype", "lora_rank", "train_tokens"], TRAINING_COLUMNS),
+  ...SIZING,
   tab: "Training",
   title: "Train a language model",
-  intro: "How long a step takes, whether it fits, and what the whole run costs.",
-  example: { model: "Qwen/Qwen3-8B", gpus: "64", seq_len: "4096", global_batch: "512", zero: "3", train_tokens: "1e11" },
+  intro: "Which GPU, how many, and the whole run's days and dollars.",
+  example: {
+    model: "Qwen/Qwen3-8B", seq_len: "4096", global_batch: "512", train_tokens: "100B", "slo.deadline_days": "7", candidates: USUAL_GPUS,
+  },
+  fields: (_, { ops, models }) => [
+    modelField(models),
+    numberField("slo.deadline_days", "Deadline, days", "The longest that the whole run may take.", { placeholder: "none" }),
+    ...llmFields(ops.get("llm_training"), ["train_tokens", "global_batch", "gpus", "dtype", "lora_rank", "framework"],
+      ["gpus", "tp", "pp", "cp", "ep", "zero", "recompute", "micro_batch"]),
+    CANDIDATES,
+    PRICES,
+  ],
+  answer: (values, signal, typed) => compare(TRAINING_COLUMNS, values, signal, { op: "llm_training", ...typed }),
 };
 
 /** A choice between the ops in `names`, and then the chosen one's fields. */
@@ -60,7 +96,7 @@ export const kernel = {
   intro: "Device time with data from DRAM, and power while it runs back to back.",
   defaults: { op: "gemm" },
   example: KERNELS.gemm,
-  switched: ({ op, candidates, prices }) => ({ op, ...KERNELS[op], candidates, prices }),
+  startOf: (op) => KERNELS[op],
   fields: ({ op }, { ops, workloads }) =>
     fieldsOfOneOf([...ops.keys()].filter((name) => !workloads.includes(name)), "Kernel", op, ops),
   answer: (values, signal, typed) => compare(KERNEL_COLUMNS, values, signal, typed),
@@ -74,7 +110,6 @@ export const other = {
   title: "Run another workload",
   intro: "Every kind of workload that the server knows, and that has no tab of its own.",
   defaults: { op: "job" },
-  switched: kernel.switched,
   fields: ({ op }, { ops, workloads }) =>
     fieldsOfOneOf(workloads.filter((name) => !WITH_A_TAB.includes(name)), "Workload", op, ops),
   answer(values, signal, typed) {
@@ -94,8 +129,8 @@ export const mlir = {
   title: "Cost an MLIR program",
   intro: "StableHLO, linalg, TOSA or loop nests, fused into kernels without compiling or running it.",
   defaults: { source: "text" },
-  example: { candidates: "h100-sxm, h200-sxm, b200-sxm, a100-sxm-80gb, l40s, l4", text: PROGRAM },
-  switched: ({ text, file, ...others }) => others,
+  example: { candidates: USUAL_GPUS, text: PROGRAM },
+  startOf: () => ({ text: PROGRAM }),
   fields: ({ source }, { ops }) => [
     { name: "source", label: "Program", enum: [["text", "pasted"], ["file", "from a file"]], required: true, switches: true },
     ...fieldsOf(ops.get("mlir"), ["entry", "dims", "grid", "fuse_attention", "host_launches"], ["text", "bytecode"]),
