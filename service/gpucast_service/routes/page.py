@@ -11,7 +11,7 @@ from gpucast_data.io.json_text import decode_json
 from gpucast_data.llm import known_models, resolve_model
 from gpucast_data.schema.answers import Null
 from gpucast_data.schema.json_schema import Schema, schema_of
-from gpucast_models.mlops.report.applicable import SCORED_WORK, Applicable, applicable
+from gpucast_models.mlops.report.applicable import KINDS_OF_WORK, Applicable, applicable
 from gpucast_models.mlops.report.overview import AccuracyOverview, accuracy_overview
 from gpucast_models.predictor import Predictor
 from gpucast_planner.plans.kinds import answer_plan
@@ -33,7 +33,7 @@ _HEADERS = {
 }
 _GPU = Field(name="gpu", type="string", help="A GPU's name.", default="h100-sxm")
 _WORK = Field(
-    name="workload", type="string", help="A kind of work.", default="llm_inference", choices=SCORED_WORK
+    name="workload", type="string", help="A kind of work.", default="llm_inference", choices=KINDS_OF_WORK
 )
 _REQUEST = Field(
     name="request_id", type="string", help="The X-Request-Id that a plan or a comparison was sent with."

@@ -14,9 +14,10 @@ export function useLabelsOf(fields) {
 
 const NOT_HERE = [
   [" Give usd_per_gpu_hour or a price table.", " Add it to your prices."],
-  [/ For a GPU that the catalogue lacks, give its spec sheet\./, ""],
+  [" For a GPU that the catalogue lacks, give its spec sheet.", ""],
   ["give the object in its config.json", "paste what is in its config.json"],
   [/`--([a-z-]+) ([^`]+)`/g, (_, flag, value) => `${value.replace(/ --/g, " and ")} in ${quoted(flag.replaceAll("-", "_"))}`],
+  [/\bthe SLO\b/g, "your targets"],
   [/\bzero (\d)/g, "ZeRO stage $1"],
 ];
 // What is in quotes is the reader's own text. A name is known by its underscore or dot, or is no English word.

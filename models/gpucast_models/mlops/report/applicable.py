@@ -8,6 +8,7 @@ from gpucast_data.kernels import KERNELS
 from gpucast_models.bundle.storage import Bundle
 from gpucast_models.mlops.report.content import ALL
 from gpucast_models.mlops.report.overview import TITLES, ErrorFigures, error_figures
+from gpucast_models.workloads.registry import WORKLOADS
 
 _OTHER_LAB = "another lab's measurements"
 _SPLITS = {"unseen_lab": _OTHER_LAB, "unseen_groups": "models that were held out"}
@@ -24,7 +25,7 @@ _STAND_INS = {
     ),
 }
 _PARTS = ("llm_inference", "llm_training", "pytorch")
-SCORED_WORK = (*_PARTS, *_STAND_INS, *KERNELS)
+KINDS_OF_WORK = tuple(dict.fromkeys((*_PARTS, *_STAND_INS, *WORKLOADS, *KERNELS)))
 
 
 class Figure(ErrorFigures):
@@ -50,9 +51,9 @@ def applicable(bundle: Bundle, gpu: Gpu, workload: str) -> Applicable:
         figures = list(_of_part(_scores(bundle, part), names))
     notes = [why] * bool(why)
     if not figures:
-        notes = ["This model stores no score for such work. Go by each answer's interval."]
+        notes = ["This model stores no score by GPU for such work. Go by each answer's interval."]
     elif not any(figure["gpu"] for figure in figures):
-        notes.append(f"No score is of {gpu.name}, so its error may well be larger. {_CALIBRATE}")
+        notes.append(f"None of these runs was on {gpu.name}, so its error may well be larger. {_CALIBRATE}")
     elif twin := next((it["gpu"] for it in figures if it["gpu"] not in (None, gpu.name)), None):
         notes.append(f"{twin} stands in for {gpu.name}, as it has the same chip.")
     return {"gpu": gpu.name, "workload": workload, "figures": figures, "notes": notes}

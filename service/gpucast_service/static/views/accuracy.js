@@ -67,8 +67,8 @@ function part({ title, meaning, sections, stored }) {
     h("details", {}, h("summary", {}, "All that is stored"), h("pre", { tabindex: 0 }, JSON.stringify(stored, null, 1))));
 }
 
-const WORK = { llm_inference: "LLM serving", llm_training: "LLM training", pytorch: "PyTorch model", mlir: "MLIR program", fleet: "Fleet plan" };
-const workWords = (name) => WORK[name] ?? `Kernel: ${name}`;
+const WORK = { llm_inference: "LLM serving", llm_training: "LLM training", pytorch: "PyTorch model", mlir: "MLIR program", fleet: "Fleet plan", job: "Job profile" };
+const workWords = (name) => WORK[name] ?? name;
 
 function summaryOf({ gpu, workload, figures: [first], notes }) {
   const subject = `${workWords(workload)} on ${gpu}`;

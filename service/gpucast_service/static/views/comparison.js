@@ -2,7 +2,7 @@
 
 import { addressWith, replaceAddress } from "../address.js";
 import { fill, h } from "../dom.js";
-import { dollars, listed } from "../format.js";
+import { dollars, listed, milliseconds } from "../format.js";
 import { inFormsWords } from "../wording.js";
 import { gpuDetail, nameOf, opsCard } from "./gpu-detail.js";
 import { gpuTable } from "./gpu-table.js";
@@ -12,9 +12,12 @@ const hasTypicalPrice = (entry) => entry.rank && entry.answer.notices.some(({ co
 
 function goalWords({ op, concurrency = 1, rate_rps: rate, slo }) {
   if (op === "llm_training") return slo ? "It meets your deadline. " : "";
-  const load = rate ? `keeps up with ${rate} requests a second` : `serves ${concurrency} at once`;
+  const load = rate ? `keeps up with ${rate} requests a second` : `serves ${Number(concurrency) === 1 ? "one user" : `all ${concurrency} users at once`}`;
   return `It ${load}${slo ? `, within your limits ${rate ? "for 95% of them" : "on average"}` : ""}. `;
 }
+
+const figuresOf = ({ answer, usd_per_million_runs: usd }) =>
+  `${milliseconds(answer.runtime_ms.value)}${usd ? `, and ${dollars(usd.value)} for a million runs` : ""}`;
 
 function summaryOf(entries, lead, asked) {
   const able = entries.filter((entry) => !entry.obstacle);
@@ -25,9 +28,10 @@ function summaryOf(entries, lead, asked) {
   if (!best.rank) return headline("No GPU that can do it has a price.", `Give yours.${count}`);
   const rivals = best.indistinguishable_from;
   const [leastRent] = able.filter((entry) => entry.setup?.usd_per_month).sort((a, b) => a.setup.usd_per_month - b.setup.usd_per_month);
-  const figure = `${lead.label.toLowerCase()} ${lead.format(lead.of(best).value)}`;
+  const [first, more] = best.setup ? inFormsWords(best.setup.summary).split("; ") : [`${best.gpu}: ${figuresOf(best)}.`];
   return headline(
-    best.setup ? inFormsWords(best.setup.summary) : `${best.gpu}: ${figure}.`,
+    more ? `${first}.` : first,
+    more && `${more[0].toUpperCase()}${more.slice(1)} `,
     best.setup && goalWords(asked),
     ranked.length > 1 && [
       `It is ${lead.best} of the ${ranked.length}${ranked.length < able.length ? " with a price" : ""}`,

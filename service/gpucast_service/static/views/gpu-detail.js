@@ -5,6 +5,7 @@ import { breakdown, shareBar } from "../charts/bars.js";
 import { roofline } from "../charts/roofline.js";
 import { h } from "../dom.js";
 import { boardWatts, bytes, compact, dollars, joules, milliseconds, orNone, percent, plain, range, whole, words } from "../format.js";
+import { inFormsWords } from "../wording.js";
 import { assumptions, basisBadge, card, facts, table, tryLink, warnings } from "./pieces.js";
 
 export const memoryParts = (answer) => answer.memory_breakdown ?? { tensors: answer.memory_bytes.value };
@@ -31,13 +32,11 @@ export function shortfall({ answer: { fits, overflow, memory_bytes: memory }, ca
 
 const percentiles = (times) => times && Object.values(times).map((time) => milliseconds(time)).join(", ");
 
-function factsOf({ answer, price, setup, obstacle, speed_of_light_share: share }) {
+function factsOf({ answer, price, obstacle, speed_of_light_share: share }) {
   const { budget, compiled } = answer;
   return facts([
     ["Format and library", [answer.dtype, answer.backend ?? answer.framework].filter(Boolean).join(", ")],
     ["Price of a GPU-hour", !obstacle && (price ? [dollars(price.usd_per_gpu_hour), h("small", {}, [price.source, price.date].filter(Boolean).join(", "))] : "not known")],
-    ["A million tokens in", setup?.usd_per_million_input_tokens && dollars(setup.usd_per_million_input_tokens)],
-    ["A million tokens out", setup?.usd_per_million_output_tokens && dollars(setup.usd_per_million_output_tokens)],
     ["First token p50, p95, p99", percentiles(answer.percentiles?.ttft_ms)],
     ["Per token p50, p95, p99", percentiles(answer.percentiles?.tpot_ms)],
     ["Requests that fit at once", answer.max_concurrency !== undefined && whole(answer.max_concurrency)],
@@ -57,7 +56,7 @@ export function gpuDetail(entry, others, onPick, asked) {
   const { answer } = entry;
   const times = answer.time_breakdown_ms ?? answer.time_breakdown;
   return [
-    h("h2", {}, nameOf(entry), " ", h("small", {}, entry.setup?.words)),
+    h("h2", {}, nameOf(entry), " ", h("small", {}, inFormsWords(entry.setup?.words ?? ""))),
     h("p", { class: "bases" }, ["runtime", "power", "memory"].map((target) => h("span", {}, words(target), basisBadge(answer.basis[target])))),
     warnings([...answer.warnings, ...(answer.compiled?.warnings ?? [])]),
     changesThatHelp(entry, asked),

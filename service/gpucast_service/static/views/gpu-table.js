@@ -18,13 +18,15 @@ function heading(column, lead) {
 
 function nameCell(entry, radio) {
   const { answer } = entry;
-  const count = answer.warnings.length;
+  // The headline speaks of typical prices.
+  const warnings = answer.notices.filter(({ code }) => code !== "typical_prices").map(({ text }) => inFormsWords(text));
+  const count = warnings.length;
   return h("th", { scope: "row" },
     h("label", {}, radio, nameOf(entry)),
-    Boolean(entry.setup?.words) && h("small", { class: "prose" }, entry.setup.words),
+    Boolean(entry.setup?.words) && h("small", { class: "prose" }, inFormsWords(entry.setup.words)),
     h("small", {},
       !entry.obstacle && basisBadge(answer.basis.runtime),
-      count > 0 && h("span", { class: "count", title: answer.warnings.map((text) => inFormsWords(text)).join("\n") }, `⚠\ufe0e ${count}`, h("span", { class: "unseen" }, " warnings"))));
+      count > 0 && h("span", { class: "count", title: warnings.join("\n") }, `⚠\ufe0e ${count}`, h("span", { class: "unseen" }, " warnings"))));
 }
 
 function memoryCell({ answer, capacity_bytes }) {
@@ -38,7 +40,7 @@ export function gpuTable(entries, columns, lead, onPick) {
   // The slowest GPUs run off the end, or they would leave the rest no room.
   const most = Math.min(Math.max(...tops), 1.5 * Math.max(...tops.slice(0, IN_SIGHT)));
   const radios = new Map();
-  const reasonCell = (text) => h("td", { class: "text", colspan: columns.length + 2 }, h("span", {}, inFormsWords(text)));
+  const reasonCell = (text) => h("td", { class: "text", colspan: columns.length + 2 }, inFormsWords(text));
   const cell = (entry, column) => h("td", { class: column === lead && "lead", "data-label": column.label },
     column.cell?.(entry) ?? estimate(column.of(entry), column.format));
 

@@ -30,7 +30,8 @@ async function compare(columns, values, signal, typed) {
 /** An LLM's own fields. Those in `sized` are chosen for each GPU if they are left empty. */
 const llmFields = (schema, main, sized, without = []) =>
   fieldsOf({ ...schema, required: schema.required.filter((name) => !sized.includes(name)) }, main, ["model", "usd_per_gpu_hour", ...without])
-    .map((field) => (sized.includes(field.name) ? { ...field, default: "sized for you" } : field));
+    .map((field) => (sized.includes(field.name) ? { ...field, default: "sized for you" } : field))
+    .sort((one, other) => one.more - other.more || (one.more && sized.includes(other.name) - sized.includes(one.name)));
 const SIZING = { ...COMMON, action: "Size it", waiting: "Sizing it on each GPU…" };
 
 export const serving = {
@@ -74,7 +75,7 @@ export const training = {
   fields: (_, { ops, models }) => [
     modelField(models),
     numberField("slo.deadline_days", "Deadline, days", "The longest that the whole run may take.", { placeholder: "none" }),
-    ...llmFields(ops.get("llm_training"), ["train_tokens", "global_batch", "gpus", "dtype", "lora_rank", "framework"],
+    ...llmFields(ops.get("llm_training"), ["train_tokens", "global_batch", "gpus", "dtype", "lora_rank", "framework", "tp"],
       ["gpus", "tp", "pp", "cp", "ep", "zero", "recompute", "micro_batch"]),
     CANDIDATES,
     PRICES,
