@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shutil
+import zipfile
 from urllib.parse import urlencode
 
 import pytest
@@ -45,7 +46,7 @@ def browser(program):
 @pytest.fixture
 def page(browser):
     """A test fails if a script does, or if the security policy blocks something."""
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
     page.set_default_timeout(WAIT_MS)
     page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
@@ -84,17 +85,39 @@ def row_of(page, gpu):
     return page.locator(f'tr:has(input[value="{gpu}"])')
 
 
-def test_comparing_gpus_by_keyboard_with_links_history_and_errors(page, serve):
-    server = serve()
-    visit(page, server, "serving", SERVING | {"candidates": "l40s, h100-sxm, h200-sxm, p4"})
-    answer = gpucast.predict({"op": "llm_inference", "gpu": "h100-sxm"} | SERVING)
-    expect(row_of(page, "h100-sxm")).to_contain_text(f"{answer['tpot_ms']['value']:.3g}\u00a0ms")
-    expect(row_of(page, "l40s")).to_contain_text("does not fit")
-    expect(page.locator("tr.failed")).to_contain_text("cannot compute in bf16")
-    expect(page.locator("#status")).to_contain_text("h200-sxm serves the most tokens")
+def downloaded(page, label):
+    with page.expect_download() as download:
+        page.get_by_role("button", name=label).click()
+    return download.value.path()
 
+
+def nothing_is_cut_off(page):
+    too_wide = "[document.documentElement, ...document.querySelectorAll('.scroller')]"
+    return not page.evaluate(f"{too_wide}.some((it) => it.scrollWidth > it.clientWidth + 1)")
+
+
+def test_sizing_by_keyboard_with_links_history_and_errors(page, serve):
+    server = serve()
+    candidates = ["l40s", "h100-sxm", "h200-sxm", "p4"]
+    visit(page, server, "serving", SERVING | {"input_tokens": "1k", "candidates": ", ".join(candidates)})
+    asked = {"workload": {"op": "llm_inference"} | SERVING, "candidates": candidates, "by": "cost"}
+    best = server.request("POST", "/v1/compare", asked)[1][0]
+    for said in (
+        f"{best['setup']['gpus']} \N{MULTIPLICATION SIGN} {best['gpu']}",
+        f"${best['setup']['usd_per_month']:,.0f} a month",
+        f"${best['setup']['usd_per_million_output_tokens']:.2f} out",
+        "all 8 users",
+    ):
+        expect(page.locator("#status")).to_contain_text(said)
+    expect(row_of(page, "l40s")).to_contain_text("tp 2")
+    expect(page.locator("tr.failed")).to_contain_text("cannot compute in bf16")
+    assert nothing_is_cut_off(page)
+
+    ask(page, tp="1")
+    expect(row_of(page, "l40s")).to_contain_text(re.compile(r"does not fit: each GPU is [\d.]+.GiB short"))
+    expect(row_of(page, "l40s")).not_to_contain_text("$")
     page.get_by_text("More settings").focus()
-    for _ in range(8):
+    for _ in range(12):
         page.keyboard.press("Tab")
         if page.locator("input[type=radio]:focus").count():
             break
@@ -106,23 +129,37 @@ def test_comparing_gpus_by_keyboard_with_links_history_and_errors(page, serve):
     page.reload()
     expect(detail.locator("h2")).to_have_text("l40s")
 
-    detail.get_by_role("link", name="tp 2").press("Enter")
+    detail.get_by_role("link", name="(tp) 2").press("Enter")
     expect(field(page, "tp")).to_have_value("2")
     expect(row_of(page, "l40s")).not_to_contain_text("does not fit")
+    expect(row_of(page, "l40s").locator("input")).to_be_focused()
     page.go_back()
-    expect(field(page, "tp")).to_have_value("")
+    expect(field(page, "tp")).to_have_value("1")
     expect(row_of(page, "l40s")).to_contain_text("does not fit")
     page.go_forward()
     expect(row_of(page, "l40s")).not_to_contain_text("does not fit")
 
-    ask(page, prices="l40s=$0.10; h200=9")
-    page.get_by_role("link", name="$ / M tokens").press("Enter")
-    expect(page.locator("#status")).to_contain_text("l40s is the cheapest")
-    expect(page.locator("#by-cost")).to_be_focused()
+    # What was typed and not yet sent goes with a click on a heading.
+    field(page, "prices").fill("l40s=$0.10; h200=9")
+    page.get_by_role("link", name="Tokens a second").press("Enter")
+    expect(row_of(page, "l40s")).to_contain_text("$0.20")
+    expect(page.locator("#status")).to_contain_text("serves the most tokens")
+    expect(page.locator("#by-throughput")).to_be_focused()
+    assert "prices=l40s" in page.get_by_role("link", name="Fleet", exact=True).get_attribute("href")
 
+    ask(page, candidates="h200-sxm", **{"slo.ttft_ms": "2,000"})
+    field(page, "load").select_option("rate")
+    expect(row_of(page, "h200-sxm")).to_contain_text("p95")
+    expect(page.locator("#status")).to_contain_text("5 requests a second, within your limits")
+    field(page, "load").select_option("users")
+    expect(field(page, "concurrency")).to_have_value("8")
+
+    ask(page, candidates="l40s", **{"slo.ttft_ms": "soon"})
+    assert error_at(page, "slo.ttft_ms").startswith("“First token (TTFT), ms” must be")
+    field(page, "slo.ttft_ms").fill("")
     ask(page, prices="l40s=€0,99")
     assert "US dollars" in error_at(page, "prices")
-    ask(page, prices="", input_tokens="1,000")
+    ask(page, prices="", input_tokens="1,5")
     assert "whole number" in error_at(page, "input_tokens")
     expect(field(page, "input_tokens")).to_be_focused()
     expect(page.locator("table")).to_have_count(0)
@@ -158,10 +195,22 @@ def test_every_view_and_kernel_answers_on_a_narrow_dark_screen(page, serve):
         page.keyboard.press("ArrowDown")
         expect(page).to_have_url(re.compile(f"op={op}&"))
         check()
+    field(page, "op").select_option("gemm")
+    expect(field(page, "m")).to_have_value("64")
     for tab in ("Serving", "Training", "Fleet", "Cluster", "Accuracy"):
         page.get_by_role("link", name=tab, exact=True).click()
         expect(page).to_have_title(f"{tab} · gpucast")
         check()
+        if tab in ("Serving", "Training", "Fleet"):
+            expect(page.locator("#status strong")).to_be_in_viewport(ratio=1)
+            expect(page.locator("#status strong")).to_contain_text("$")
+            assert tab == "Fleet" or nothing_is_cut_off(page)
+
+    field(page, "workload").select_option("gemm")
+    field(page, "gpu").select_option("l4")
+    first = server.request("GET", "/v1/accuracy/applicable?gpu=l4&workload=gemm")[1]["figures"][0]
+    expect(page.locator("#status")).to_contain_text(f"on l4: “Runtime” is off by {first['mean']:.0%}")
+    page.get_by_text("Every score").click()
 
     headline = next(
         row
@@ -172,7 +221,7 @@ def test_every_view_and_kernel_answers_on_a_narrow_dark_screen(page, serve):
     expect(page.locator("tr:has(#op-moe)")).to_contain_text(f"{headline['mean']:.1%}")
     for choice in (
         "Unseen GPU",
-        "Power",
+        "Kernels' power",
         "LLM serving",
         "LLM training",
         "PyTorch models",
@@ -225,13 +274,15 @@ def test_mlir_pasted_or_from_a_file(page, serve):
     kernels = page.get_by_role("region", name="Kernels")
     expect(kernels).to_contain_text("with logistic, multiply")
     ask(page, text="\n" + ADD.replace("%a, %a", "%a, %b"), candidates="l4")
-    assert re.search(r"line 3\b", error_at(page, "text"), re.IGNORECASE)
+    assert "3: %0 = stablehlo.add %a, %b" in error_at(page, "text")
+    selected = field(page, "text").evaluate("(box) => box.value.slice(box.selectionStart, box.selectionEnd)")
+    assert selected.strip().startswith("%0 = stablehlo.add %a, %b")
 
     ask(page, text=ADD + "\n//" + " padding" * 3000)
     expect(kernels).to_contain_text("stablehlo.add")
     assert len(page.url) < 200
     page.reload()
-    assert "too long for a link" in error_at(page, "text")
+    expect(kernels).to_contain_text("stablehlo.add")
 
     field(page, "source").select_option("file")
     field(page, "file").set_input_files(
@@ -239,9 +290,11 @@ def test_mlir_pasted_or_from_a_file(page, serve):
     )
     ask(page)
     expect(kernels).to_contain_text("stablehlo.add")
+    field(page, "source").select_option("text")
+    expect(field(page, "text")).to_have_value(re.compile("padding$"))
 
 
-def test_a_trace_gives_the_plan_that_python_gives(page, serve, tmp_path):
+def test_a_plan_from_a_trace_is_cancelled_kept_and_handed_on(page, browser, serve, tmp_path):
     draw = random.Random(0).randint
     lines = [f"{at * 250};{draw(100, 2000)};{draw(20, 200)}" for at in range(600)]
     content = "\r\n".join(["\ufeffArrival ms;Input Tokens;Output Tokens", *lines]).encode()
@@ -262,7 +315,13 @@ def test_a_trace_gives_the_plan_that_python_gives(page, serve, tmp_path):
         assert cause in error_at(page, "trace")
 
     field(page, "trace").set_input_files(trace)
-    ask(page)
+    page.route("**/v1/plan/fleet", lambda route: None)  # As a plan that never ends.
+    page.locator("#question button").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#status")).to_have_text("Cancelled.")
+    page.unroute("**/v1/plan/fleet")
+    page.reload()
+    settled(page)
     plan = {"model": asked["model"], "traffic": {"trace": str(trace)}, "slo": {"tpot_ms": 50}}
     summary = gpucast.plan(
         "fleet", plan | {"serving": {"tp": 1}, "prices": {"h100-sxm": 2.99, "l40s": 0.99}}
@@ -271,12 +330,26 @@ def test_a_trace_gives_the_plan_that_python_gives(page, serve, tmp_path):
     expect(page.locator(".tiles")).to_contain_text("of 600 replayed requests")
     expect(page.locator(".plots svg path.line")).to_have_count(4)
 
+    assert nothing_is_cut_off(page)
+
+    assert "<h1>" in downloaded(page, "Report").read_text()
+    assert "README.txt" in zipfile.ZipFile(downloaded(page, "Deployment")).namelist()
+    saved = tmp_path / "plan.json"
+    shutil.copy(downloaded(page, "Plan file"), saved)
+    page.get_by_role("button", name="Copy link").click()
+    expect(page.locator("#tools")).to_contain_text("send the plan file too")
+
+    colleague = browser.new_page()
+    colleague.goto(page.url)
+    assert "Choose requests.csv.gz again" in error_at(colleague, "trace")
+    field(colleague, "source").select_option("file")
+    field(colleague, "file").set_input_files(saved)
+    ask(colleague)
+    expect(colleague.locator("#status")).to_have_text(page.locator("#status").text_content())
+    colleague.close()
+
     ask(page, **{"slo.tpot_ms": "0.01"})
-    assert error_at(page, "slo.tpot_ms")
-    page.go_back()
-    expect(page.locator(".tiles")).to_contain_text("of 600 replayed requests")
-    page.reload()
-    assert "Choose requests.csv.gz again" in error_at(page, "trace")
+    assert "tpot_ms" not in error_at(page, "slo.tpot_ms")
 
 
 def test_a_token_is_asked_for_and_kept_out_of_the_address(page, serve):
@@ -316,10 +389,10 @@ def test_a_newly_registered_workload_gets_a_form(page, serve, tmp_path):
 
     profile = json.loads(next(ROOT.glob("tests/**/job-profile-1-traced.json")).read_text())["profile"]
     ask(page, profile=json.dumps(profile), candidates="l4, h100-sxm")
-    expect(page.locator("#status")).to_contain_text("It runs on 2 of 2")
+    expect(page.locator("#status")).to_contain_text("the fastest of the 2")
 
     field(page, "op").select_option("vector_search")
     ask(page, vectors="1000000", dim="0")
-    assert "dim must be" in error_at(page, "dim")
+    assert "“Dim” must be" in error_at(page, "dim")
     ask(page, dim="768")
-    expect(page.locator("#status")).to_contain_text("h100-sxm is the fastest")
+    expect(page.locator("#status strong")).to_contain_text("h100-sxm: ")

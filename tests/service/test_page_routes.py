@@ -6,6 +6,8 @@ import pytest
 from gpucast_data.gpus import catalogue
 from gpucast_models.loading import load_predictor
 from gpucast_service.app import create_app
+from gpucast_service.monitoring import SHARED_FOLDER_VARIABLE
+from gpucast_service.progress import reported
 from gpucast_service.routes.page import STATIC
 
 GEMM = {"op": "gemm", "m": 4096, "n": 4096, "k": 4096}
@@ -156,6 +158,52 @@ def test_accuracy_is_what_the_bundle_stores(client, predictor):
     assert by_source["is_detail"] and not first["is_detail"]
 
 
+def applying(client, gpu, workload):
+    return client.get("/v1/accuracy/applicable", query_string={"gpu": gpu, "workload": workload}).json
+
+
+def test_the_error_that_applies_is_another_labs_and_that_gpus_own(client, predictor):
+    labs = predictor.bundle.parts["labs"].scores["by_gpu"]["gemm"]
+    gpu = next(name for name in labs if name != "all")
+    first = applying(client, gpu, "gemm")["figures"][0]
+    assert (first["gpu"], first["mean"]) == (gpu, labs[gpu]["mean"])
+    assert "another lab" in first["against"]
+
+
+@pytest.mark.parametrize(
+    "workload", ["llm_inference", "llm_training", "pytorch", "mlir", "fleet", "attention"]
+)
+def test_an_unmeasured_gpu_gets_the_error_of_all_and_is_told_so(client, workload):
+    measured, unmeasured = (applying(client, gpu, workload) for gpu in ("h100-sxm", "h100-sxm-mig-1g.10gb"))
+    assert "h100-sxm" in {figure["gpu"] for figure in measured["figures"]}
+    assert {figure["gpu"] for figure in unmeasured["figures"]} == {None}
+    assert "may well be larger" in unmeasured["notes"][-1]
+    assert (len(unmeasured["notes"]) == 2) == (workload in ("mlir", "fleet"))
+
+
+def test_work_with_no_score_has_no_figure_and_unknown_names_are_refused(client):
+    assert applying(client, "l4", "job")["figures"] == []
+    assert applying(client, "l44", "gemm")["error"]["field"] == "gpu"
+    assert applying(client, "l4", "knitting")["error"]["field"] == "workload"
+
+
+def test_progress_is_told_while_a_request_runs_and_then_forgotten(client, monkeypatch, tmp_path):
+    monkeypatch.setenv(SHARED_FOLDER_VARIABLE, str(tmp_path))
+
+    def place(request_id):
+        return client.get("/v1/progress", query_string={"request_id": request_id}).json
+
+    with client.application.test_request_context(headers={"X-Request-Id": "../mine"}), reported() as progress:
+        progress("Sizing", 2, 6)
+        assert (place("../mine"), place("theirs")) == ({"step": "Sizing", "done": 2, "total": 6}, None)
+    assert (place("../mine"), list(tmp_path.iterdir())) == (None, [])
+
+
+def test_a_comparison_reads_numbers_as_typed_and_all_as_every_gpu(client):
+    typed = compared(client, GEMM | {"m": "4Ki", "n": "4,096"}, candidates=["All"])
+    assert typed == compared(client, GEMM)
+
+
 def test_models_are_listed_with_their_sizes(client):
     models = {model["id"]: model for model in client.get("/v1/models").json}
     assert models["meta-llama/Llama-3.1-8B"]["parameters"] == 8_030_261_248
@@ -170,7 +218,10 @@ def test_answers_match_the_openapi_document(client, example_queries):
     ]
     for path, method, answer in [
         *answers,
-        *((path, "get", client.get(path).json) for path in ("/v1/models", "/v1/accuracy")),
+        *(
+            (path, "get", client.get(path).json)
+            for path in ("/v1/models", "/v1/accuracy", "/v1/accuracy/applicable")
+        ),
     ]:
         schema = document["paths"][path][method]["responses"]["200"]["content"]["application/json"]["schema"]
         jsonschema.Draft202012Validator(schema | {"components": document["components"]}).validate(answer)

@@ -7,18 +7,15 @@ from flask import Flask, Response, request, send_from_directory
 
 from gpucast_data.fields import Field
 from gpucast_data.gpus import resolve_gpu
-from gpucast_data.io.json_text import decode_json
 from gpucast_data.llm import known_models, resolve_model
 from gpucast_data.schema.answers import Null
 from gpucast_data.schema.json_schema import Schema, schema_of
 from gpucast_models.mlops.report.applicable import KINDS_OF_WORK, Applicable, applicable
 from gpucast_models.mlops.report.overview import AccuracyOverview, accuracy_overview
-from gpucast_models.predictor import Predictor
-from gpucast_planner.plans.kinds import answer_plan
 from gpucast_service.context import ServiceContext
-from gpucast_service.json_io import body_bytes, json_response
+from gpucast_service.json_io import json_response
 from gpucast_service.progress import Place, place_of
-from gpucast_service.schemas import content, named, operation
+from gpucast_service.schemas import operation
 
 STATIC = Path(__file__).parents[1] / "static"
 # Stated here because Python takes them from the system, and a browser runs no module of another type.
@@ -74,20 +71,6 @@ def register(app: Flask, context: ServiceContext) -> None:
     def progress() -> Response:
         return json_response(place_of(request.args.get(_REQUEST.name)))
 
-    @app.post("/v1/plan/fleet/report")
-    def fleet_report() -> Response:
-        page = context.plan(_report, body_bytes())
-        return Response(page, mimetype="text/html", headers=_HEADERS | {"Content-Disposition": "attachment"})
-
-
-def _report(predictor: Predictor, body: bytearray) -> bytes:
-    from gpucast_planner.export.report import report_html
-    from gpucast_planner.plans.search import front_beside
-
-    document = decode_json(body, "body")
-    answer = answer_plan("fleet", document, predictor)
-    return report_html(answer, front_beside(answer, document, predictor)).encode()
-
 
 def _asked_by(path: Schema, *fields: Field) -> Schema:
     path["get"]["parameters"] = [
@@ -97,8 +80,6 @@ def _asked_by(path: Schema, *fields: Field) -> Schema:
 
 
 def paths() -> dict[str, Schema]:
-    report = operation("fleet_report", "A fleet plan as one page", {}, named("Plan"))
-    report["post"]["responses"]["200"] = content("The page", {"type": "string"}, "text/html")
     figures = operation("applicable_accuracy", "The scores for one GPU and workload", schema_of(Applicable))
     place = operation("progress", "How far a request has come, or null", schema_of(Place | Null))
     return {
@@ -106,5 +87,4 @@ def paths() -> dict[str, Schema]:
         "/v1/accuracy": operation("accuracy", "The model's stored scores", schema_of(AccuracyOverview)),
         "/v1/accuracy/applicable": _asked_by(figures, _GPU, _WORK),
         "/v1/progress": _asked_by(place, _REQUEST),
-        "/v1/plan/fleet/report": report,
     }

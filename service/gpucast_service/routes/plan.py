@@ -9,8 +9,8 @@ from gpucast_models.predictor import Predictor
 from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
 from gpucast_service.context import ServiceContext
 from gpucast_service.json_io import body_bytes, encoded_response
-from gpucast_service.schemas import content, named, operation
 from gpucast_service.progress import ProgressFile, reported
+from gpucast_service.schemas import content, named, operation
 
 _ZIP = "application/zip"
 _EXAMPLE = {
@@ -29,6 +29,11 @@ def register(app: Flask, context: ServiceContext) -> None:
     def export(kind: str) -> Response:
         return Response(context.plan(_export_body, kind, body_bytes()), mimetype=_ZIP)
 
+    @app.post("/v1/plan/fleet/report")
+    def report() -> Response:
+        page = context.plan(_report_body, body_bytes())
+        return Response(page, mimetype="text/html", headers={"Content-Disposition": "attachment"})
+
     for kind in EXPORTING:
         rule = f"/v1/plan/{kind}/export"
         app.add_url_rule(rule, f"export_{kind}", export, methods=["POST"], defaults={"kind": kind})
@@ -46,6 +51,15 @@ def _export_body(predictor: Predictor, kind: str, body: bytearray) -> bytes:
     return zipped(files)
 
 
+def _report_body(predictor: Predictor, body: bytearray) -> bytes:
+    from gpucast_planner.export.report import report_html
+    from gpucast_planner.plans.search import front_beside
+
+    document = decode_json(body, "body")
+    answer = answer_plan("fleet", document, predictor)
+    return report_html(answer, front_beside(answer, document, predictor)).encode()
+
+
 def paths() -> dict[str, Schema]:
     found = {
         f"/v1/plan/{kind}": operation(
@@ -59,4 +73,7 @@ def paths() -> dict[str, Schema]:
         summary = f"The files that deploy a {kind} plan"
         found[f"/v1/plan/{kind}/export"] = path = operation(f"export_{kind}", summary, {}, named("Plan"))
         path["post"]["responses"]["200"] = content(summary, {"type": "string", "format": "binary"}, _ZIP)
+    summary = "A fleet plan as one page"
+    found["/v1/plan/fleet/report"] = path = operation("report_fleet", summary, {}, named("Plan"))
+    path["post"]["responses"]["200"] = content(summary, {"type": "string"}, "text/html")
     return found

@@ -45,7 +45,7 @@ export class Form {
     },
     h("div", { class: "fields main" }, boxes(false), h("button", { class: "primary" }, action)),
     hint,
-    this.more,
+    boxes(true).length > 0 && this.more,
     this.error);
   }
 

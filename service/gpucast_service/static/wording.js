@@ -17,7 +17,8 @@ const NOT_HERE = [
   [" For a GPU that the catalogue lacks, give its spec sheet.", ""],
   ["give the object in its config.json", "paste what is in its config.json"],
   [/`--([a-z-]+) ([^`]+)`/g, (_, flag, value) => `${value.replace(/ --/g, " and ")} in ${quoted(flag.replaceAll("-", "_"))}`],
-  [/\bthe SLO\b/g, "your targets"],
+  [/\bthe SLO\b/g, "the goal"],
+  [/\bprices\.([\w.-]*\w)/g, "The price of $1"],
   [/\bzero (\d)/g, "ZeRO stage $1"],
 ];
 // What is in quotes is the reader's own text. A name is known by its underscore or dot, or is no English word.
@@ -26,7 +27,7 @@ const quoted = (name) => (labels.has(name) ? `“${labels.get(name)}”` : name)
 
 /** A message about a `field` often opens with its name. */
 export function inFormsWords(text, field) {
-  const opening = field && text.match(/^[\w.]+(?=:| must| is )/)?.[0];
+  const opening = field && text.match(/^[\w.]+(?=:| must| is | has )/)?.[0];
   const own = opening && labels.get(opening) === labelOf(field) ? text.replace(opening, quoted) : text;
   return NOT_HERE.reduce((changed, [said, meant]) => changed.replace(said, meant), own).replace(NAME, quoted);
 }
