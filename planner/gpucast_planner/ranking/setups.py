@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpucast_data.fields import declare, fields_of
-from gpucast_data.io.formatting import dollars, figure
+from gpucast_data.io.formatting import dollars, quantity
 from gpucast_data.io.periods import HOURS_A_MONTH
 from gpucast_data.schema.answers import Answer, ErrorAnswer
 from gpucast_data.schema.errors import InputError
@@ -83,7 +83,7 @@ def setup_of(fitted: Fitted, answer: Mapping[str, Any], usd_per_gpu_hour: float 
         usd=None,
         summary="",
     )
-    parts = [f"{figure(budget['days']['value'])} days"] if budget else []
+    parts = [quantity(budget["days"]["value"], ((1 / 24, "hours"), (1, "days")))] if budget else []
     if usd_per_gpu_hour and cost:
         scale = usd_per_gpu_hour / answer["price"]["usd_per_gpu_hour"]
         tokens_per_s = (answer.get("tokens_per_s") or answer["output_tokens_per_s"])["value"]
