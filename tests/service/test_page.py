@@ -101,7 +101,7 @@ def test_sizing_by_keyboard_with_links_history_and_errors(page, serve):
     candidates = ["l40s", "h100-sxm", "h200-sxm", "p4"]
     visit(page, server, "serving", SERVING | {"input_tokens": "1k", "candidates": ", ".join(candidates)})
     asked = {"workload": {"op": "llm_inference"} | SERVING, "candidates": candidates, "by": "cost"}
-    best = server.request("POST", "/v1/compare", asked)[1][0]
+    best = server.request("POST", "/v1/compare", json.dumps(asked))[1][0]
     for said in (
         f"{best['setup']['gpus']} \N{MULTIPLICATION SIGN} {best['gpu']}",
         f"${best['setup']['usd_per_month']:,.0f} a month",

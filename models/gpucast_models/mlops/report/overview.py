@@ -19,7 +19,6 @@ _PARTS = {
 }
 # Keys of a part's scores that do not explain themselves, in the order shown.
 TITLES = {
-    "unseen_lab": "Unseen lab",
     "unseen_gpu": "Unseen GPU",
     "unseen_gpu_below_the_limit": "Unseen GPU, where the reading is below 90% of the limit",
     "unseen_gpu_all_readings": "Unseen GPU, with the readings that were set aside",
