@@ -12,6 +12,7 @@ from gpucast_data.stores.runs import Run
 from gpucast_models.bundle.storage import SHIPPED, load_bundle, save_bundle
 from gpucast_models.kernels.corrections.stored import Calibration
 from gpucast_models.learning.calibrate import calibrate
+from gpucast_models.learning.upgrading import up_to_date
 from gpucast_models.predictor import Predictor
 from gpucast_models.workloads.registry import MEASURED_WORKLOADS
 from gpucast_models.workloads.torch.library import load_traces
@@ -78,9 +79,9 @@ CASES = {
     ),
     "mlir": lambda: Case(
         "runtime_ms",
-        [product(m) for m in (1024, 2048, 8192)],
-        product(3072),
-        [product(2**23), graph("stablehlo.tanh %a0 : tensor<8192x8192xf32>", "tensor<8192x8192xf32>")],
+        [product(m) for m in (16384, 32768, 131072)],
+        product(49152),
+        [product(2**27), graph("stablehlo.tanh %a0 : tensor<8192x8192xf32>", "tensor<8192x8192xf32>")],
     ),
     "torch": lambda: Case(
         "runtime_ms",
@@ -239,14 +240,14 @@ def test_runs_of_two_layouts_each_keep_their_own_correction():
     )
 
 
-def test_a_released_correction_of_pytorch_stands_until_new_runs_come():
+def test_a_released_correction_of_pytorch_gives_way_and_says_so():
+    """It kept no runs, and its factors were for other formulas."""
     part, run = BASE.parts["pytorch"], network("timm_training", 0)
     own = {"timing": {"@l40": 0.7}, "runtime_intervals": {"l40 tensor": [-0.01, 0.01]}, "power": None}
-    released = BASE.with_parts({"pytorch": replace(part, data=part.data | {"calibrated": {"l40": own}})})
-    assert ratio(Predictor(released), run, "runtime_ms") == pytest.approx(2, rel=0.05)
-    assert width(Predictor(released), run, "runtime_ms") > 0.3
-    renewed, _ = calibrated(measured([run], 1, "runtime_ms"), released)
-    assert ratio(renewed, run, "runtime_ms") == pytest.approx(1, rel=0.01)
+    old = replace(part, data=part.data | {"calibrated": {"l40": own}}, method=1)
+    opened = Predictor(up_to_date(replace(BASE.with_parts({"pytorch": old}), copies=None)))
+    assert ratio(opened, run, "runtime_ms") == 1
+    assert [notice.code for notice in opened.bundle.upgrade_notices["torch"]] == ["part_replaced"]
 
 
 def test_a_job_profile_is_not_calibrated_from():
