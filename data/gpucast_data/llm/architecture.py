@@ -106,6 +106,27 @@ class Quantisation:
     head: Format | None = None
 
 
+@dataclass(frozen=True)
+class EncoderPass:
+    """One image through a vision encoder."""
+
+    model: "Architecture"
+    patches: int
+    # How many patches attend to each other, with the share of the layers in which so many do.
+    spans: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageLoad:
+    """The images in each message, which has ``message_tokens`` with theirs."""
+
+    count: int
+    tokens_each: int
+    encoder: EncoderPass
+    host_ms: float
+    message_tokens: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """The shapes of a language model. Its ``name`` is no part of its identity."""
@@ -136,6 +157,8 @@ class Architecture:
     tower_parameters: int = 0
     # The tokens of the largest image or video, where one step must take it whole.
     whole_item_tokens: int = 0
+    # Set for a query with images, so that every deployment of its model pays for them.
+    images: ImageLoad | None = None
     max_positions: int | None = None
     plain_dtype: str = "bf16"
     quantisation: Quantisation | None = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpucast_data.llm.architecture import Architecture
 from gpucast_data.llm.configs.checkpoints import CONFIG, Checkpoint, HubError, from_file, from_hub, from_text
-from gpucast_data.llm.configs.config import table
+from gpucast_data.llm.configs.config import Config, family, table
 from gpucast_data.llm.configs.reading import read_config
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.schema.notices import Notice
@@ -68,6 +68,14 @@ def config_of(value: object, *, local: bool) -> Mapping[str, Any] | None:
     """The config that ``resolve_model`` reads, with its side files folded in. None for a built-in id."""
     checkpoint = _find(value, local)[1]
     return checkpoint.config if checkpoint else None
+
+
+def outer_config(value: object, *, local: bool) -> Config:
+    """The top of a model's config, or a built-in model's facts, for what its architecture leaves out."""
+    known, (name, checkpoint) = family(resolve_model(value, local=local).model_type), _find(value, local)
+    if checkpoint:
+        return Config(from_text(json.dumps(checkpoint.config, default=_plain)), known)
+    return Config({}, known | _facts(_ids_by_spelling()[name.lower()][0]))
 
 
 def _plain(value: object) -> object:

@@ -22,6 +22,8 @@ MAX_TOKENS = 2**24
 MAX_REQUESTS = 2**20
 # With the token that they follow, these are the most that a decode kernel checks at once.
 _MAX_DRAFT_TOKENS = 7
+_MOST_PIXELS_A_SIDE = 65_536
+IMAGE_FIELDS = ("images", "image_width", "image_height", "image_tokens")
 # What a prefill pool does not take from the decode pool: ever, and where its GPU is another.
 DECODE_ONLY = ("max_batch", "ffn_gpus", "offload_cache")
 OF_ONE_GPU = ("usd_per_gpu_hour", "power_limit_w", "sm_clock_mhz", "gpus_per_node", "host_gb_s")
@@ -213,6 +215,12 @@ class LlmInference(TrafficShape, LlmPools):
 
     input_tokens: int = size("Tokens in each prompt.", maximum=MAX_TOKENS)
     output_tokens: int = size("Tokens generated for each request.", maximum=MAX_TOKENS)
+    images: int = size("Images in each prompt, whose tokens add to input_tokens.", 0, minimum=0, maximum=1000)
+    image_width: int = size("Of each image as it is sent, in pixels.", 1024, maximum=_MOST_PIXELS_A_SIDE)
+    image_height: int = size("Of each image as it is sent, in pixels.", 1024, maximum=_MOST_PIXELS_A_SIDE)
+    image_tokens: int | None = size(
+        "Each image's tokens. By default as the model's processor makes them.", None, maximum=2**18
+    )
     concurrency: int = size(
         "Clients, each of which sends a request when its last one ends. Or the static batch.",
         1,
@@ -236,6 +244,9 @@ class LlmInference(TrafficShape, LlmPools):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in () if self.images else IMAGE_FIELDS:
+            if getattr(self, name) != getattr(LlmInference, name):
+                raise InputError("images", f"images is required with {name}.", "missing_field")
         if self.rate_rps and self.concurrency > 1:
             raise InputError("rate_rps", "Give rate_rps or concurrency, not both.")
         if self.rate_rps and self.requests_per_client:

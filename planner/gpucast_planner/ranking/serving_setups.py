@@ -17,6 +17,7 @@ from gpucast_data.workloads.llm_inference import LlmInference, LlmPools, LlmServ
 from gpucast_models.predictor import Predictor
 from gpucast_models.workloads.llm_serving.deployment import Deployment
 from gpucast_models.workloads.llm_serving.explain import queue_warnings
+from gpucast_models.workloads.llm_serving.images import with_images_as_tokens
 from gpucast_models.workloads.llm_serving.loads import engine_count, engine_of_replica, most_running
 from gpucast_models.workloads.llm_serving.serving import ServedLoad, serve
 from gpucast_planner.ranking.setups import Fitted, Goal, Wanted
@@ -49,6 +50,7 @@ class _Layout(NamedTuple):
 
 def serving_setup(predictor: Predictor, wanted: Wanted) -> Fitted:
     asked = parse_as("llm_inference", LlmInference, wanted.query)
+    asked = with_images_as_tokens(asked, local=predictor.local)
     given = {name: it for name, it in vars(asked.workload).items() if wanted.query.get(name) is not None}
     served = None if given.keys() & _FIXING else _best(predictor, asked, given, wanted)
     chosen = (*LAYOUT_FIELDS, "replicas") if served else ()

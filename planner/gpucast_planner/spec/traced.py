@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from gpucast_data.fields import Field, declare, fields_of, size
+from gpucast_data.llm.images import HOST_MS_A_MEGAPIXEL
 from gpucast_data.schema.errors import InputError, shown
 from gpucast_data.workloads.torch import TorchSettings, TracedStep
 from gpucast_models.workloads.torch.programs import trace_program
@@ -20,9 +21,8 @@ _MOST_STAGES, _MOST_TRACES = 8, 13
 _MOST_SERVED_OPS = 2000
 _BATCH_AXIS = re.compile(r"(?<![^\s=x,])B(?![^\sx,:])")
 _BATCH = Field(type="integer", help="", minimum=1, maximum=_LARGEST_BATCH)
-# Timed on one core of a shared AMD EPYC: Pillow decoding a JPEG and resizing it, NumPy making a log-mel
-# spectrogram, and the WordPiece of ``tokenizers``.
-_MS_A_MEGAPIXEL, _MS_AN_AUDIO_SECOND, _MS_A_TOKEN = 17, 0.5, 0.002
+# Timed as images were: NumPy making a log-mel spectrogram, and the WordPiece of ``tokenizers``.
+_MS_AN_AUDIO_SECOND, _MS_A_TOKEN = 0.5, 0.002
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class TracedSection(Stage):
     @property
     def preparing_ms(self) -> float:
         """What one of the host's cores spends on a request."""
-        media_ms = _MS_A_MEGAPIXEL * self.image_megapixels + _MS_AN_AUDIO_SECOND * self.audio_s
+        media_ms = HOST_MS_A_MEGAPIXEL * self.image_megapixels + _MS_AN_AUDIO_SECOND * self.audio_s
         return self.host_ms + media_ms + _MS_A_TOKEN * self.text_tokens
 
 

@@ -24,23 +24,32 @@ def tower_parameters(outer: Config, text: Config) -> int:
         return 0
     total = 0
     for sense in ("vision", "audio"):
-        if not (kind := outer.word(f"{sense}_tower")):
-            continue
-        given = outer.section(sense, {})
-        if given is None and outer.flag("optional_vision"):
-            continue
-        given = given or outer.within({}, {}, outer.key(sense))
-        if outer.flag("any_tower") and given.word("type"):
-            kind = given.word("type")
-            if kind not in _ANY_TOWER:
-                raise given.refusal("type", f"one of {', '.join(_ANY_TOWER)}")
-        tower = replace(given, known=family(kind, "towers"))
-        projector = _PROJECTORS[outer.word(f"{sense}_projector")]
-        total += _encoder(tower) + projector(tower, outer, text.size("hidden"))
+        if tower := tower_of(outer, sense):
+            projector = _PROJECTORS[outer.word(f"{sense}_projector")]
+            total += _encoder(tower) + projector(tower, outer, text.size("hidden"))
     if crossing := [index for index in text.numbers("cross_layers") or () if index < text.size("layers")]:
         layer = build_layer(replace(text, own={"qk_norm": "head"}), LayerKind("full", "mlp"))
         total += len(crossing) * (layer.dense_parameters() + 2)
     return total
+
+
+def tower_of(outer: Config, sense: str) -> Config | None:
+    """The encoder for ``vision`` or ``audio``, if the model has one."""
+    if not (kind := outer.word(f"{sense}_tower")):
+        return None
+    given = outer.section(sense, {})
+    if given is None and outer.flag("optional_vision"):
+        return None
+    given = given or outer.within({}, {}, outer.key(sense))
+    if outer.flag("any_tower") and given.word("type"):
+        kind = given.word("type")
+        if kind not in _ANY_TOWER:
+            raise given.refusal("type", f"one of {', '.join(_ANY_TOWER)}")
+    return replace(given, known=family(kind, "towers"))
+
+
+def feed_forward_width(tower: Config) -> int:
+    return tower.settled("ffn", tower.count("ffn") or int(tower.ratio("ffn_ratio", 4) * tower.size("hidden")))
 
 
 def _chain(*widths: int, bias: bool = True) -> int:
@@ -48,7 +57,7 @@ def _chain(*widths: int, bias: bool = True) -> int:
     return sum((inputs + bias) * outputs for inputs, outputs in pairwise(widths))
 
 
-def _area(tower: Config, fact: str) -> int:
+def area(tower: Config, fact: str) -> int:
     """A fact that is a square's side, or a height and a width, as an area."""
     sides = tower.numbers(fact) if isinstance(tower.value(fact), list) else None
     return prod(sides[:2]) if sides else tower.size(fact) ** 2
@@ -56,13 +65,12 @@ def _area(tower: Config, fact: str) -> int:
 
 def _patches(tower: Config) -> int:
     if isinstance(tower.value("image"), list):
-        return _area(tower, "image") // max(_area(tower, "patch"), 1)
+        return area(tower, "image") // max(area(tower, "patch"), 1)
     return (tower.size("image") // tower.size("patch")) ** 2
 
 
 def _layer(tower: Config) -> int:
-    hidden, gated = tower.size("hidden"), tower.flag("gated")
-    ffn = tower.settled("ffn", tower.count("ffn") or int(tower.ratio("ffn_ratio", 4) * hidden))
+    hidden, gated, ffn = tower.size("hidden"), tower.flag("gated"), feed_forward_width(tower)
     queries = keys = tower.size("attention_width", hidden)
     vectors = tower.size("norms") * hidden + 2 * hidden * tower.flag("uses_qk_norm")
     if "kv_heads" in tower.known:
@@ -82,7 +90,7 @@ def _encoder(tower: Config) -> int:
     if "layers" not in tower.known:
         return 0
     hidden = tower.size("hidden")
-    pixels = tower.size("channels", 3) * tower.size("frames", 1) * _area(tower, "patch")
+    pixels = tower.size("channels", 3) * tower.size("frames", 1) * area(tower, "patch")
     positions = tower.count("patch_positions") * tower.size("position_tables", 1)
     if tower.flag("learned_positions"):
         positions = _patches(tower)
@@ -96,7 +104,7 @@ def _encoder(tower: Config) -> int:
 
 def _merged(tower: Config, config: Config) -> int:
     """The width of the neighbouring patches that make one token."""
-    return tower.size("hidden") * _area(config, "merge")
+    return tower.size("hidden") * area(config, "merge")
 
 
 def _llava(tower: Config, outer: Config, text_hidden: int) -> int:
@@ -161,7 +169,7 @@ def _internvl(tower: Config, outer: Config, text_hidden: int) -> int:
 
 
 def _minimax(tower: Config, outer: Config, text_hidden: int) -> int:
-    width, merged = outer.size("projector_width"), text_hidden * _area(tower, "merge")
+    width, merged = outer.size("projector_width"), text_hidden * area(tower, "merge")
     return _chain(tower.size("hidden"), width, text_hidden) + _chain(merged, width, text_hidden)
 
 
@@ -190,7 +198,7 @@ def _conformer(tower: Config, outer: Config, text_hidden: int) -> int:
 
 def _patches_alone(tower: Config, outer: Config, text_hidden: int) -> int:
     """Gemma 4's unified models embed patches with no encoder."""
-    pixels, width = 3 * _area(tower, "patch") * _area(tower, "merge"), tower.size("hidden")
+    pixels, width = 3 * area(tower, "patch") * area(tower, "merge"), tower.size("hidden")
     embedding = 2 * pixels + _chain(pixels, width) + width * (4 + 2 * tower.size("patch_positions"))
     return embedding + tower.size("tower_output") * text_hidden
 

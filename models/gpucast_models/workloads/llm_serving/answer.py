@@ -28,6 +28,14 @@ class ServingPercentiles(TypedDict):
     tpot_ms: Annotated[LatencyPercentiles | Null, "Of each request's mean. Null with one token of output."]
 
 
+class RequestImages(TypedDict):
+    """Those of one request. Null if it has none."""
+
+    tokens: Annotated[int, "What they add to input_tokens."]
+    encoder_ms: Annotated[float, "The vision encoder's kernels, which TTFT and throughput include."]
+    host_ms: Annotated[float, "Decoding and resizing them, which TTFT includes."]
+
+
 class ServingSpeed(TypedDict):
     ttft_ms: Annotated[Estimate, "Mean time to the first token, queueing included."]
     tpot_ms: Annotated[
@@ -63,6 +71,7 @@ class LlmInferenceAnswer(Answer, ServingSpeed, TokenCosts):
     preemptions_per_request: Annotated[float, "How often a full cache sends a request back to the queue."]
     time_breakdown_ms: Annotated[dict[str, float], "Where a request's runtime_ms goes."]
     memory_breakdown: Annotated[dict[str, float], "The bytes of memory_bytes, by part."]
+    images: RequestImages | Null
     overflow: ServingOverflow | Null
     unsupported: Annotated[str | None, "Why the engine's current release does not run on the GPU."]
     assumptions: Annotated[list[str], "Plain sentences."]

@@ -18,7 +18,7 @@ from gpucast_data.llm.parallelism import Parallelism
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
 from gpucast_data.workloads.cluster import linked_gpus, spans_a_rack
-from gpucast_data.workloads.llm_inference import LlmPools, LlmServer
+from gpucast_data.workloads.llm_inference import LlmInference, LlmPools, LlmServer
 from gpucast_models.bundle.family import gpu_key
 from gpucast_models.kernels.device import Device
 from gpucast_models.kernels.predictor import KernelPredictor, check_cap
@@ -42,7 +42,7 @@ from gpucast_models.workloads.llm_serving.part import PART
 from gpucast_models.workloads.llm_serving.schedule import front_end_ms
 from gpucast_models.workloads.llm_serving.step_time import Steps
 from gpucast_models.workloads.llm_serving.steps import StepCounter
-from gpucast_models.workloads.llm_serving.tables import Column
+from gpucast_models.workloads.llm_serving.tables import PARTS, Column
 from gpucast_models.workloads.llm_serving.uncertainty import Trust, trust_in, unmeasured_features
 
 # Of the cache, what a command lets one request take. Engines round it up to whole blocks of layers.
@@ -79,6 +79,8 @@ class Deployment:
         ran: bool = False,
     ) -> None:
         check_cap(gpu, server.power_limit_w or 0)
+        if isinstance(server, LlmInference) and server.images:
+            raise InputError("images", "Only predictions and comparisons take images.", "unsupported")
         self.predictor, self.gpu, self.server, self.ran = predictor, gpu, server, ran
         self.learned = learned or predictor.cached(learned_from)(PART.read(predictor.bundle))
         self.profile = PROFILES[server.backend]
@@ -172,9 +174,18 @@ class Deployment:
 
     def engine_at(self, context: Value, requests: Value) -> step_time.Engine:
         """As calibrated, while so many requests of that length run. Both may be arrays."""
-        if self._scope not in corrections_of(self.predictor, PART.name):
-            return self.engine
-        return engine_of(shifted(np.log(self.engine), self.corrections(context, requests).shifts))
+        engine = self.engine
+        if self._scope in corrections_of(self.predictor, PART.name):
+            engine = engine_of(shifted(np.log(engine), self.corrections(context, requests).shifts))
+        if images := self.model.images:
+            decoding_ms = images.host_ms / images.message_tokens
+            engine = engine._replace(prompt_token_ms=engine.prompt_token_ms + decoding_ms)
+        return engine
+
+    @property
+    def encoder_ms(self) -> float:
+        """The vision encoder's kernels for one request."""
+        return float(self._counter.encoding[:PARTS].sum())
 
     def corrections(self, context: Value, requests: Value) -> LocalCorrections:
         return LocalCorrections(self.predictor, PART.name, self.place(context, requests))

@@ -44,6 +44,8 @@ class StepCounter:
         self._draft_layers = draft.model.layers if draft else 1
         # Without a model of its own, a drafter is one more of the served model's layers.
         self._draft_share = 1 if draft else 1 / layout.model.layers
+        self.encoding = _encoding(device, layout)
+        """A row of Columns: the vision encoder's kernels for one request."""
 
     def count(
         self,
@@ -88,6 +90,8 @@ class StepCounter:
         kernels, small = tables.matrices(tokens, all_prefill + all_batch * self._checked)
         kernels += tables.head.at(rows + prompts)
         kernels += self._prompt_attention(tables, new, cached, prompts)
+        if images := self._layout.model.images:
+            kernels += self.encoding * (prefill / images.message_tokens)[:, None]
         attention = tables.decode.at(batch, read)
         offloads = self._offloaded_bytes or server.offload_cache
         offload_ms = self._offload_ms(prefill, rows, attention) if offloads else 0 * ones
@@ -178,6 +182,19 @@ class StepCounter:
             if count:
                 total += count * grid.at(tokens)
         return total
+
+
+def _encoding(device: Device, layout: Layout) -> Floats:
+    """As in vLLM, the encoder stays in 16 bits, and is split as the language model's layers are."""
+    if not (images := layout.model.images):
+        return np.zeros(len(Column))
+    encoder, split = images.encoder, replace(layout.split, dp=1, ep=1)
+    own = replace(layout, model=encoder.model, dtype=layout.model.plain_dtype, kv_dtype=None, split=split)
+    tables, patches = _shared_tables(device, own), np.array([float(images.count * encoder.patches)])
+    kernels = tables.matrices(patches, patches)[0]
+    for span, layers_share in encoder.spans:
+        kernels += tables.prompt.at(np.array([float(span)])) * layers_share * patches / span
+    return kernels.reshape(-1)
 
 
 def _shared_tables(device: Device, layout: Layout, ffn_gpus: int = 0, checked_tokens: int = 1) -> Tables:

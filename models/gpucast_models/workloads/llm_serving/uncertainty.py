@@ -100,6 +100,8 @@ def trust_in(
 def unmeasured_features(setup: Setup, layout: Layout) -> Iterator[str]:
     """What a deployment does that none of the public runs did."""
     server, gpu, dtype = setup.server, setup.gpu, layout.dtype
+    if layout.model.images:
+        yield "serving with images"
     if server.speculative_tokens:
         yield "speculative decoding"
     if server.offload_weights_gib or server.offload_cache:

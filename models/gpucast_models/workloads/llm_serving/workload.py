@@ -23,6 +23,7 @@ from gpucast_models.workloads.llm_serving.answer import (
     TokenCosts,
 )
 from gpucast_models.workloads.llm_serving.deployment import Deployment
+from gpucast_models.workloads.llm_serving.images import image_assumptions, images_of, with_images_as_tokens
 from gpucast_models.workloads.llm_serving.loads import engine_of_replica, most_running
 from gpucast_models.workloads.llm_serving.overflow import marginal_warning, overflow_of, overflow_warning
 from gpucast_models.workloads.llm_serving.schedule import waits_of
@@ -35,6 +36,7 @@ _CAPACITY_DOUBT = 1.15
 
 
 def predict(predictor: KernelPredictor, asked: Asked[LlmInference]) -> LlmInferenceAnswer:
+    asked = with_images_as_tokens(asked, local=predictor.local)
     query, gpu = asked.workload, asked.gpu
     deployment = Deployment(predictor, gpu, query)
     served, prefill = serve(deployment, query), deployment.prefill_pool()
@@ -94,9 +96,10 @@ def predict(predictor: KernelPredictor, asked: Asked[LlmInference]) -> LlmInfere
         "preemptions_per_request": served.preemptions,
         "time_breakdown_ms": explain.time_breakdown_ms(served),
         "memory_breakdown": {**parts},
+        "images": images_of(prefill or deployment),
         "overflow": overflow,
         "unsupported": deployment.profile.unsupported(gpu),
-        "assumptions": list(explain.assumptions(deployment, query)),
+        "assumptions": [*explain.assumptions(deployment, query), *image_assumptions(prefill or deployment)],
     }
 
 
