@@ -110,6 +110,10 @@ class LlmInferenceQuery(TypedDict, total=False):
     turns: object
     turn_gap_s: object
     samples: object
+    images: object
+    image_width: object
+    image_height: object
+    image_tokens: object
     concurrency: object
     rate_rps: object
     requests_per_client: object
