@@ -59,15 +59,15 @@ def predict_module(
     >>> gpucast.predict_module(layer, tokens, gpu="h100", training=True, autocast="bf16")["fits"]
     True
     """
+    from gpucast_data.fields import built
     from gpucast_data.queries.parsing import parse_gpu
-    from gpucast_data.workloads.torch import TorchSettings, TracedStep
+    from gpucast_data.workloads.torch import OP, TorchSettings, TracedStep
     from gpucast_models.workloads.torch import programs
-    from gpucast_models.workloads.torch.measured_runs import declared
     from gpucast_models.workloads.torch.workload import answer_for
 
     given = {"training": training, "optimizer": optimizer, "autocast": autocast and str(autocast)}
     given |= {"compile": compile, "tf32": tf32, "power_limit_w": power_limit_w, "sm_clock_mhz": sm_clock_mhz}
-    step, settings = declared(TracedStep, given), declared(TorchSettings, given)
+    step, settings = built(TracedStep, given, OP), built(TorchSettings, given, OP)
     found, notices = parse_gpu(gpu)
     loaded = model if isinstance(model, Model) else _shipped() if model is None else load_model(model)
     trace = programs.trace_program(module, inputs, step)

@@ -240,14 +240,15 @@ def test_runs_of_two_layouts_each_keep_their_own_correction():
     )
 
 
-def test_a_released_correction_of_pytorch_gives_way_and_says_so():
-    """It kept no runs, and its factors were for other formulas."""
+def test_a_released_correction_of_pytorch_stands_until_new_runs_come():
     part, run = BASE.parts["pytorch"], network("timm_training", 0)
     own = {"timing": {"@l40": 0.7}, "runtime_intervals": {"l40 tensor": [-0.01, 0.01]}, "power": None}
     old = replace(part, data=part.data | {"calibrated": {"l40": own}}, method=1)
-    opened = Predictor(up_to_date(replace(BASE.with_parts({"pytorch": old}), copies=None)))
-    assert ratio(opened, run, "runtime_ms") == 1
-    assert [notice.code for notice in opened.bundle.upgrade_notices["torch"]] == ["part_replaced"]
+    released = up_to_date(BASE.with_parts({"pytorch": old}))
+    assert ratio(Predictor(released), run, "runtime_ms") == pytest.approx(2, rel=0.05)
+    assert width(Predictor(released), run, "runtime_ms") > 0.3
+    renewed, _ = calibrated(measured([run], 1, "runtime_ms"), released)
+    assert ratio(renewed, run, "runtime_ms") == pytest.approx(1, rel=0.01)
 
 
 def test_a_job_profile_is_not_calibrated_from():

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any
 
+from gpucast_data.fields import built
 from gpucast_data.llm.resolving import config_of, resolve_model
 from gpucast_data.queries.parsing import parse_gpu
 from gpucast_data.schema.errors import InputError
@@ -16,7 +17,6 @@ from gpucast_data.workloads import torch
 from gpucast_models.predictor import Predictor
 from gpucast_models.workloads.calibrator import Calibrator, ProgramRuns
 from gpucast_models.workloads.registry import MEASURED_OPS, MEASURED_WORKLOADS
-from gpucast_models.workloads.torch.measured_runs import declared
 
 _MODELS = ("model", "draft_model")
 # A larger object in a config lists modules or labels, and is needed whole or not at all.
@@ -75,7 +75,7 @@ def case_of(predictor: Predictor, run: Run) -> str:
     op = run.query["op"]
     try:
         if op == torch.OP:
-            workload: Any = declared(torch.TorchSettings, run.query)
+            workload: Any = built(torch.TorchSettings, run.query, op)
         else:
             workload = MEASURED_WORKLOADS[op].parse(run.query).workload
         # Only what differs from its default, so that a new field leaves the digest as it is.

@@ -65,11 +65,7 @@ def _fitted_for_earlier_formulas(bundle: Bundle) -> set[str]:
 def _copies(bundle: Bundle, own: dict[str, str]) -> set[str]:
     if bundle.copies is not None:
         return set(bundle.copies)
-    copies = {name for name, _ in own.items() & json.loads(_FIRST_RELEASE.read_bytes()).items()}
-    # 0.1.0 wrote its PyTorch calibrations into this part, and kept no runs to fit them from again.
-    if "pytorch" in copies and bundle.parts["pytorch"].data.get("calibrated"):
-        copies.remove("pytorch")
-    return copies
+    return {name for name, _ in own.items() & json.loads(_FIRST_RELEASE.read_bytes()).items()}
 
 
 def _with_shipped(bundle: Bundle, shipped: Bundle, names: Collection[str]) -> Bundle:
@@ -78,6 +74,9 @@ def _with_shipped(bundle: Bundle, shipped: Bundle, names: Collection[str]) -> Bu
     families = {name: shipped.families[name] for name in shipped.families if name in names}
     parts = {name: part for name, part in bundle.parts.items() if name not in names}
     parts |= {name: part for name, part in shipped.parts.items() if name in names}
+    # 0.1.0 wrote its PyTorch calibrations into this part, and kept no runs to fit them from again.
+    if (earlier := bundle.parts.get("pytorch")) and (own := earlier.data.get("calibrated")):
+        parts["pytorch"] = replace(parts["pytorch"], data={**parts["pytorch"].data, "calibrated": own})
     new = replace(bundle, families=kept | families, parts=parts, methods=KERNEL_METHODS)
     if not kept:
         return replace(new, scores=shipped.scores)

@@ -1,8 +1,8 @@
 """What whole networks taught beyond their kernels, and where a step lies for a calibration."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -18,6 +18,18 @@ from gpucast_models.workloads.torch.costing import Costed
 from gpucast_models.workloads.torch.timing import StepTimer, Times
 
 
+class ReleasedCorrection(TypedDict, total=False):
+    """What 0.1.0 learned of one GPU from a user's runs. It kept no traces, so this cannot be refitted."""
+
+    timing: Mapping[str, float]
+    """In place of the weights of the same names."""
+    runtime_intervals: Mapping[str, Sequence[float]]
+    """By setup."""
+    power: float | None
+    """The logarithm of a factor."""
+    memory_bytes: float | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class LearnedTorch:
     timing: Mapping[str, float]
@@ -28,6 +40,7 @@ class LearnedTorch:
     measured: Mapping[str, list[str]]
     """For each target, the setups or GPUs on which whole networks were measured."""
     forests: Mapping[str, Forest]
+    calibrated: Mapping[str, ReleasedCorrection] = field(default_factory=dict)
 
     @classmethod
     def of(cls, bundle: Bundle) -> "LearnedTorch":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gpucast_data.gpus import Gpu
 from gpucast_data.io.formatting import GIB
 from gpucast_data.schema.answers import (
     BOUNDS,
+    CALIBRATED,
     EXTRAPOLATED,
     MEASURED,
     TRANSFERRED,
@@ -25,16 +27,16 @@ from gpucast_models.kernels.predictor import KernelPredictor
 from gpucast_models.ops.breakdown import longest_first
 from gpucast_models.ops.classes import ROUGH, UNKNOWN, ClassedKernel
 from gpucast_models.ops.costing import DECIDING_SHARE
-from gpucast_models.ops.host import HOST_INTERVAL, call_interval
+from gpucast_models.ops.host import HOST, HOST_INTERVAL, call_interval
 from gpucast_models.ops.notices import dtype_notices, fit_notices, unknown_op_notices
 from gpucast_models.ops.operations import Product, Stream
 from gpucast_models.physics.runtime import speed_of_light
 from gpucast_models.stats.intervals import Interval
-from gpucast_models.workloads.corrections import LocalCorrections
+from gpucast_models.workloads.corrections import LocalCorrections, corrections_of
 from gpucast_models.workloads.torch import power_and_memory
 from gpucast_models.workloads.torch.answer import ModuleAnswer, PhasedOpRow, StepMemory
 from gpucast_models.workloads.torch.costing import Costed, cost
-from gpucast_models.workloads.torch.learned import KINDS, LearnedTorch, Plain, place_of
+from gpucast_models.workloads.torch.learned import KINDS, LearnedTorch, Plain, ReleasedCorrection, place_of
 from gpucast_models.workloads.torch.regimes import regime
 from gpucast_models.workloads.torch.timing import Times
 from gpucast_models.workloads.torch.trace import PHASES, Trace
@@ -58,7 +60,16 @@ def answer_for(
     notices: Sequence[Notice] = (),
 ) -> ModuleAnswer:
     learned, costed = LearnedTorch.of(predictor.bundle), cost(predictor, trace, gpu, settings)
-    plain = Plain.of(costed, learned)
+    # A correction by 0.1.0 stands until new runs on that GPU are calibrated on.
+    key = gpu_key(gpu)
+    released: ReleasedCorrection = (
+        {} if key in corrections_of(predictor, OP) else learned.calibrated.get(key, {})
+    )
+    # Its term for that GPU's host goes to the machine that a query is about, which has no name.
+    timing = {
+        name.replace(f"@{key} {HOST}", f"@ {HOST}"): it for name, it in released.get("timing", {}).items()
+    }
+    plain = Plain.of(costed, replace(learned, timing={**learned.timing, **timing}))
     own = LocalCorrections(predictor, OP, place_of(costed, plain))
     factors = np.array([own.factor("kernels", kind) for kind in KINDS])
     times = plain.times.scaled(factors[plain.kinds], own.factor("host"))
@@ -66,16 +77,23 @@ def answer_for(
     least_ms = costed.speed_of_light_ms
     basis = _basis(costed, learned)
     runtime_interval = _runtime_interval(costed, plain.times, learned, basis["runtime"])
+    basis = {
+        "runtime": CALIBRATED if costed.setup in released.get("runtime_intervals", ()) else basis["runtime"],
+        "power": basis["power"] if released.get("power") is None else CALIBRATED,
+        "memory": basis["memory"] if released.get("memory_bytes") is None else CALIBRATED,
+    }
     if trace.warnings or _unmeasured_share(costed, times) > DECIDING_SHARE:
         basis = {**own.basis(basis), "runtime": EXTRAPOLATED}
     else:
         basis, runtime_interval = own.basis(basis), own.interval("runtime_ms", runtime_interval)
 
-    power_w = plain.power_w * own.factor("power_w")
-    power_basis = MEASURED if gpu_key(gpu) in learned.measured["power"] else TRANSFERRED
+    power_w = plain.power_w * own.factor("power_w") * math.exp(released.get("power") or 0)
+    power_basis = MEASURED if key in learned.measured["power"] else TRANSFERRED
     power_interval = own.interval("power_w", learned.interval(f"power {power_basis}"))
     memory_bytes = spread(
-        plain.memory_bytes + GIB * float(own.shifts.get("memory_gib", 0)),
+        plain.memory_bytes
+        + GIB * float(own.shifts.get("memory_gib", 0))
+        + (released.get("memory_bytes") or 0),
         own.interval("memory_bytes", learned.interval(power_and_memory.memory_regime(trace))),
         least=trace.memory.allocated,
     )
