@@ -1,10 +1,13 @@
 """Each data set's networks, as its authors ran them. A builder returns the module and its inputs."""
 
 import math
+import tarfile
 from types import MethodType
 
 import torch
 from torch import nn
+
+from gpucast_data.importers.source import first_csv_files
 
 _ENERGAIZER_CONFIGS = {
     "Qwen/Qwen2-1.5B": {
@@ -118,3 +121,11 @@ def energaizer_network(name, dtype, batch, tokens):
     if math.isnan(tokens):
         return model, torch.empty(batch, 3, settings.image_size, settings.image_size, dtype=dtype)
     return model, torch.empty(batch, int(tokens), dtype=torch.int64)
+
+
+def kernelbench_sources(paths):
+    """Each program's Python, which defines ``Model``, ``get_init_inputs`` and ``get_inputs``."""
+    (timings,) = first_csv_files(paths, "kernelbench", "timings.csv")
+    with tarfile.open(timings.with_name("programs.tar.gz")) as packed:
+        files = ((it.name, packed.extractfile(it)) for it in packed if it.name.endswith(".py"))
+        return {name.removeprefix("./"): file.read().decode() for name, file in files if file}

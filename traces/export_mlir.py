@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 import torch
-from builders import kernelbench_program
+from builders import kernelbench_program, kernelbench_sources
 
-from gpucast_data.importers.kernelbench import load_kernelbench_sources
 from gpucast_models.workloads.torch.tracing.as_on_gpu import Unfilled
 
 
@@ -43,7 +42,7 @@ def as_linalg(program):
 if __name__ == "__main__":
     data, out, dialect = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
     export = {"stablehlo": as_stablehlo, "linalg": as_linalg}[dialect]
-    for name, source in load_kernelbench_sources([data]).items():
+    for name, source in kernelbench_sources([data]).items():
         path = (out / dialect / name).with_suffix(".mlir")
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists():

@@ -20,7 +20,6 @@ import torch
 from random_networks import random_network
 
 from gpucast_data.importers import whole_jobs
-from gpucast_data.importers.kernelbench import load_kernelbench_sources
 from gpucast_data.importers.whole_jobs import load_clock_runs
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.torch import TracedStep
@@ -102,7 +101,7 @@ def energaizer(paths):
 
 
 def kernelbench(paths, compiled):
-    for name, source in load_kernelbench_sources(paths).items():
+    for name, source in builders.kernelbench_sources(paths).items():
         yield name, TracedStep(compile=compiled), builders.kernelbench_program, (source,)
 
 

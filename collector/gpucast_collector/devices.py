@@ -130,7 +130,7 @@ def _device(index: int, seen: CudaGpu, gpu: object, on_cpu: bool) -> LocalGpu:
 
 def _named(gpu: object) -> tuple[str | dict[str, object], tuple[Notice, ...]]:
     spec, warnings = resolve_gpu(gpu)
-    return spec.to_json() if spec.custom else spec.name, warnings
+    return spec.in_a_query, warnings
 
 
 def _unknown(seen: CudaGpu, limit_w: float | None) -> InputError:

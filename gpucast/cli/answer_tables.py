@@ -5,7 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from gpucast.cli.output import print_table, print_warning, print_warnings
-from gpucast_data.io.formatting import BYTES, MIB, TIME_MS, Units, figure, first_few, quantity, unit_for
+from gpucast_data.io.formatting import (
+    BYTES,
+    MIB,
+    TIME_MS,
+    Units,
+    figure,
+    first_few,
+    interval_text,
+    quantity,
+    unit_for,
+)
 from gpucast_data.schema.answers import Answer, ErrorAnswer, failed
 
 _Answer = TypeVar("_Answer", bound=Answer)
@@ -86,7 +96,7 @@ def _summary(answer: Answer) -> tuple[str, ...]:
         answer["gpu"],
         answer["dtype"],
         figure(runtime_ms["value"]),
-        f"{figure(runtime_ms['low'])} to {figure(runtime_ms['high'])}",
+        interval_text(runtime_ms, figure),
         figure(answer["power_w"]["value"]),
         figure(answer["memory_bytes"]["value"] / MIB),
         _yes_or_no(answer["fits"]),

@@ -17,7 +17,7 @@ from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cel
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.cells import field_value
 from gpucast_data.io.flattening import Row
-from gpucast_data.io.formatting import cell_text, first_few
+from gpucast_data.io.formatting import cell_text, first_few, price_origin
 from gpucast_data.io.outputs import write_output
 from gpucast_data.schema.answers import PriceUsed, failed
 from gpucast_data.schema.errors import InputError, shown
@@ -193,8 +193,7 @@ def _print(entries: Sequence[ComparedVariant], names: Sequence[str], by: str) ->
     }
     origins = defaultdict(list)
     for gpu, price in prices.items():
-        origin = ", ".join(filter(None, (price["source"], price["date"])))
-        origins[origin].append(f"{gpu} {price['usd_per_gpu_hour']:g}")
+        origins[price_origin(price)].append(f"{gpu} {price['usd_per_gpu_hour']:g}")
     for origin, each in origins.items():
         print_table([(f"Dollars a GPU-hour ({origin}): {', '.join(each)}.",)])
     warned: dict[str, list[str]] = {}

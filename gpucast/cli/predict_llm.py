@@ -7,7 +7,17 @@ import typer
 from gpucast.cli.answer_tables import print_answer
 from gpucast.cli.output import print_table
 from gpucast.cli.query_commands import LLM_SUBJECT, USUAL_LENGTHS, add_query_command
-from gpucast_data.io.formatting import BYTES, TIME_MS, Units, counted, figure, percent, quantity
+from gpucast_data.io.formatting import (
+    BYTES,
+    TIME_MS,
+    Units,
+    counted,
+    figure,
+    interval_text,
+    percent,
+    price_origin,
+    quantity,
+)
 from gpucast_data.schema.answers import PriceUsed
 from gpucast_models.workloads.llm_serving.answer import LlmInferenceAnswer
 from gpucast_models.workloads.llm_training.answer import LlmTrainingAnswer, TrainingBudget
@@ -70,8 +80,7 @@ def _serving_details(answer: LlmInferenceAnswer) -> None:
 
 
 def _price_text(price: PriceUsed) -> str:
-    origin = ", ".join(filter(None, (price["source"], price["date"])))
-    return f"{price['usd_per_gpu_hour']:.2f} USD a GPU-hour ({origin})"
+    return f"{price['usd_per_gpu_hour']:.2f} USD a GPU-hour ({price_origin(price)})"
 
 
 def _print_breakdown(title: str, parts: Mapping[str, float], units: Units) -> None:
@@ -131,7 +140,7 @@ def _print_budget(budget: TrainingBudget) -> None:
     }
     rows = [(f"run of {budget['steps']:,} steps", "estimate", "90% interval")]
     rows += [
-        (label, figure(total["value"]), f"{figure(total['low'])} to {figure(total['high'])}")
+        (label, figure(total["value"]), interval_text(total, figure))
         for label, total in totals.items()
         if total
     ]

@@ -17,7 +17,7 @@ from gpucast.cli.setups import DeadlineOption, TpotOption, TtftOption, setup_cel
 from gpucast.cli.workload_files import WorkloadArgument, read_json_or_yaml, workload_value
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.flattening import Row
-from gpucast_data.io.formatting import BYTES, cell_text, quantity
+from gpucast_data.io.formatting import BYTES, cell_text, interval_text, quantity
 from gpucast_data.schema.errors import InputError
 from gpucast_planner.answers.rankings import OBJECTIVE_FIELDS, Objective, RankedCandidate, Ranking
 
@@ -105,7 +105,7 @@ def _row(entry: RankedCandidate, objective: Objective) -> Row:
         "gpu": None if entry["gpu"] == entry["name"] else entry["gpu"],
         **setup_cells(entry["setup"]),
         measure: chosen and chosen["value"],
-        "90% interval": chosen and f"{cell_text(chosen['low'])} to {cell_text(chosen['high'])}",
+        "90% interval": chosen and interval_text(chosen, cell_text),
         **{name: (estimate := entry[name]) and estimate["value"] for name in OBJECTIVE_FIELDS.values()},
         "memory": quantity(entry["memory_bytes"]["value"], BYTES),
         "basis": entry["basis"]["power" if measure == "energy_j" else "runtime"],

@@ -15,7 +15,7 @@ from gpucast.cli.workload_files import WorkloadArgument, workload_value
 from gpucast_data.fields import built, checked, fields_of
 from gpucast_data.gpus.sheet import gpu_value
 from gpucast_data.io.cells import field_value
-from gpucast_data.io.formatting import counted, duration, percent, printable, quantity
+from gpucast_data.io.formatting import counted, duration, interval_text, percent, printable, quantity
 from gpucast_data.readers.cluster.options import ClusterSources, ReadingOptions
 from gpucast_data.schema.answers import ENDS
 from gpucast_data.schema.errors import InputError
@@ -105,7 +105,7 @@ def _by_history(
     cluster = _cluster(sources, ReadingOptions(gpu=gpu, **checked(_OF_READING, values, "slurm")))
     answer = next_job_request(cluster, options)
     spans = [
-        f"{verb} {duration(it['value'])} (90% interval {duration(it['low'])} to {duration(it['high'])})"
+        f"{verb} {duration(it['value'])} (90% interval {interval_text(it, duration)})"
         for verb, it in (("take", answer["runtime_s"]), ("wait", answer["wait_s"]))
         if it
     ]

@@ -11,6 +11,7 @@ from gpucast_data.readers.cluster.node_labels import (
     WHOLE_GPU,
     described,
     gpu_amounts,
+    gpus_asked,
     label_names,
     objects,
     part,
@@ -97,9 +98,7 @@ def _gpu_resource(pod: object) -> str | None:
     """What the pod asks for: ``gpu``, a MIG profile such as ``mig-1g.5gb``, or neither."""
     spec = part(pod, "spec")
     for container in objects(spec.get("containers")) + objects(spec.get("initContainers")):
-        amounts = gpu_amounts(
-            {**part(container, "resources", "requests"), **part(container, "resources", "limits")}
-        )
+        amounts = gpus_asked(container)
         if resource := next(filter(amounts.get, amounts), None):
             return resource
     return None

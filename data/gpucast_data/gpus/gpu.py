@@ -86,6 +86,15 @@ class Gpu:
         """A stored row's ``gpu_spec``: a user's whole sheet, which no later catalogue can change."""
         return json.dumps(self.to_json(), sort_keys=True) if self.custom else None
 
+    @property
+    def in_a_query(self) -> str | dict[str, object]:
+        """Its name, or a user's whole sheet."""
+        return self.to_json() if self.custom else self.name
+
+    def limit_under(self, cap_w: float | None) -> float:
+        """The most watts that it draws. A cap cannot raise its own limit."""
+        return min(cap_w or math.inf, self.limit_w)
+
     def to_json(self) -> dict[str, object]:
         """Every field as plain data. The result is a valid spec sheet."""
         return asdict(self)

@@ -46,7 +46,7 @@ def _relative(path: Path, root: Path) -> str:
     return plain_name(path).relative_to(root).as_posix()
 
 
-def _read_table(source: Source, root: Path, path: Path, op: str) -> pd.DataFrame:
+def read_table(source: Source, root: Path, path: Path, op: str) -> pd.DataFrame:
     provenance = {"source": source.name, "source_file": _relative(path, root)}
     try:
         return measurements.conform(op, {**source.read(path), **provenance})
@@ -60,7 +60,7 @@ def _read_table(source: Source, root: Path, path: Path, op: str) -> pd.DataFrame
 
 
 def _source_frames(source: Source, root: Path, tables: dict[Path, str], op: str) -> list[pd.DataFrame]:
-    return [_read_table(source, root, path, op) for path, held in tables.items() if held == op]
+    return [read_table(source, root, path, op) for path, held in tables.items() if held == op]
 
 
 def _in_folder(folder: Path) -> Iterator[Dataset]:

@@ -1,6 +1,5 @@
 """KernelBench: PyTorch programs, each timed call by call on several machines, eager and compiled."""
 
-import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,11 +27,3 @@ def load_kernelbench_runs(paths: Sequence[Path]) -> pd.DataFrame | None:
             }
         )
     return None
-
-
-def load_kernelbench_sources(paths: Sequence[Path]) -> dict[str, str]:
-    """Each program's Python, which defines ``Model``, ``get_init_inputs`` and ``get_inputs``."""
-    (timings,) = first_csv_files(paths, "kernelbench", "timings.csv")
-    with tarfile.open(timings.with_name("programs.tar.gz")) as packed:
-        files = ((it.name, packed.extractfile(it)) for it in packed if it.name.endswith(".py"))
-        return {name.removeprefix("./"): file.read().decode() for name, file in files if file}

@@ -7,10 +7,9 @@ import pandas as pd
 import pyarrow.parquet as pq
 
 from gpucast_data.importers import aiconfigurator
-from gpucast_data.importers.datasets import PUBLIC_SOURCES, Dataset, find_datasets
+from gpucast_data.importers.datasets import PUBLIC_SOURCES, Dataset, find_datasets, read_table
 from gpucast_data.importers.source import first_csv_files, gpu_names
 from gpucast_data.kernels import KERNELS
-from gpucast_data.stores import measurements
 
 
 def tables_with_power(paths: Sequence[Path]) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -31,8 +30,7 @@ def _frames(dataset: Dataset) -> Iterator[tuple[str, pd.DataFrame]]:
     if dataset.name == source.name:
         for path, op in source.tables(dataset.root).items():
             if "power" in pq.read_schema(path).names:
-                provenance = {"source": source.name, "source_file": path.relative_to(dataset.root).as_posix()}
-                yield op, measurements.conform(op, {**source.read(path), **provenance})
+                yield op, read_table(source, dataset.root, path, op)
     elif dataset.name not in PUBLIC_SOURCES:
         yield from ((op, frame) for op in KERNELS for frame in dataset.frames(op))
 

@@ -1,9 +1,11 @@
 """Numbers, units, counts, lists and tables as text for people, safe for a terminal."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import zip_longest
+
+from gpucast_data.schema.answers import Estimate, PriceUsed
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -61,6 +63,15 @@ def dollars(usd: float) -> str:
     if 0 < usd < 0.1:
         return f"${figure(usd)[:-1]}"
     return f"${usd:,.0f}" if usd >= 100 else f"${usd:.2f}"
+
+
+def interval_text(estimate: Estimate, text: Callable[[float], str]) -> str:
+    """``1.20 to 1.50``, with each end written by ``text``."""
+    return f"{text(estimate['low'])} to {text(estimate['high'])}"
+
+
+def price_origin(price: PriceUsed) -> str:
+    return ", ".join(filter(None, (price["source"], price["date"])))
 
 
 def percent(fraction: float | None) -> str:

@@ -53,9 +53,7 @@ class Family:
 
     def to_json(self) -> dict[str, Any]:
         series = [
-            asdict(one)
-            | {"gpu": one.gpu.to_json() if one.gpu.custom else one.gpu.name, "variants": sorted(one.variants)}
-            for one in self.series
+            asdict(one) | {"gpu": one.gpu.in_a_query, "variants": sorted(one.variants)} for one in self.series
         ]
         return {
             "name": self.name,

@@ -61,11 +61,7 @@ def summary_of(
         return estimate_of((figures[0], min(figures), max(figures)))
 
     types = cluster.gpus_by_type()
-    limits_w = [
-        count * min(gpu.limit_w, cap_w or math.inf)
-        for name, count in types.items()
-        if (gpu := known_gpu(name))
-    ]
+    limits_w = [count * gpu.limit_under(cap_w) for name, count in types.items() if (gpu := known_gpu(name))]
     return {
         "gpus": types.total(),
         "jobs": len(replays[0]),

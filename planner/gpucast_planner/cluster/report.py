@@ -158,7 +158,7 @@ def _owned(
 
 
 def _measured(samples: GpuSamples) -> list[MeasuredGpus]:
-    types = pd.Categorical([device.gpu for device in samples.devices]).take(samples.rows.device)
+    types = samples.gpu_of_each_row()
     return [
         MeasuredGpus(
             gpu=str(gpu) or "unknown",

@@ -13,7 +13,7 @@ from gpucast_data.readers.measurements import Measured
 from gpucast_data.readers.prices import Prices
 from gpucast_data.schema.answers import Estimate
 from gpucast_data.schema.errors import InputError, shown
-from gpucast_data.schema.notices import Notice, warned
+from gpucast_data.schema.notices import Notice, notices_in, warned
 from gpucast_data.schema.progress import Progress, silent
 from gpucast_data.stores.runs import Run
 from gpucast_data.workloads.llm_inference import LlmServer
@@ -345,4 +345,4 @@ class _Study:
             "slo_attainment": fleet["slo_attainment"],
             "pools": fleet["pools"],
         }
-        self.setup.notices += [Notice(it["code"], it["text"]) for it in fleet["notices"]]
+        self.setup.notices += notices_in(fleet)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpucast_data.readers.prices import Price
 from gpucast_models.workloads.llm_serving.deployment import Deployment
 from gpucast_planner.simulation.replay import Served, serve
 from gpucast_planner.simulation.replica_options import Option
@@ -23,10 +22,7 @@ class Replayer:
     def __init__(
         self, deployment: Deployment, traffic: SteadyTraffic, slo: Slo, tell: Callable[[], None]
     ) -> None:
-        # A GPU with no price has a limit all the same.
-        self._option = Option(
-            deployment=deployment, price=Price(usd_per_gpu_hour=1, source=""), confidence=0.5
-        )
+        self._option = Option.unpriced(deployment)
         self._traffic, self._slo, self._tell = traffic, slo, tell
 
     def served(

@@ -83,7 +83,7 @@ def period_of(history: JobHistory) -> Period:
 def priced_runs(history: JobHistory, period: Period, rates: GpuRates) -> pd.DataFrame:
     """The runs that held GPUs. They gain ``until_s``, ``held`` GPUs, ``gpu_hours``, those of them that are
     ``in_period``, and each hour's ``usd`` and ``kw``."""
-    runs = history.jobs[(history.jobs.gpus > 0) & history.jobs.start_s.notna()]
+    runs = history.gpu_runs()
     until_s, held = runs.end_s.fillna(history.now_s), runs.gpus * runs.gpu_share
 
     def of_gpu(rate: Callable[[str], float]) -> Floats:

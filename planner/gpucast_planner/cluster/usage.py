@@ -50,7 +50,7 @@ def job_usage(cluster: Cluster) -> pd.DataFrame:
 def joined_samples(samples: GpuSamples, history: JobHistory | None) -> JoinedSamples:
     host_codes, hosts = pd.factorize(pd.Series([short_host(device.host) for device in samples.devices]))
     rows = samples.rows.assign(
-        gpu=pd.Categorical([device.gpu for device in samples.devices]).take(samples.rows.device),
+        gpu=samples.gpu_of_each_row(),
         host=host_codes[samples.rows.device],
         is_used=(samples.rows.memory_mib > _IN_USE_MIB) | (samples.rows.utilisation >= IDLE_UTILISATION),
     )

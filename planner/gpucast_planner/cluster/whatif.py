@@ -99,7 +99,7 @@ def whatif(
 
 
 def _jobs_that_ran(history: JobHistory) -> pd.DataFrame:
-    jobs = history.jobs[(history.jobs.gpus > 0) & history.jobs.start_s.notna()]
+    jobs = history.gpu_runs()
     if jobs.empty:
         raise InputError("jobs", f"No job in the history has run on a GPU. {how_to_export('jobs')}")
     return jobs.assign(

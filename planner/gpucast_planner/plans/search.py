@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import notices_in
 from gpucast_models.predictor import Predictor
-from gpucast_models.stats.arrays import Floats
+from gpucast_models.stats.arrays import Floats, Mask
 from gpucast_models.workloads.llm_serving.answer import LlmInferenceAnswer
 from gpucast_planner.answers.plans import (
     Alternative,
@@ -45,8 +44,6 @@ _PREFILL_FINALISTS = 2
 _SUSPECT_SHARE = 0.9
 _SHARED_ERROR = 1.1
 _JUDGED = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "usd_per_million_tokens", "joules_per_token")
-
-Mask = NDArray[np.bool_]
 
 
 class _Kind(NamedTuple):
@@ -315,11 +312,7 @@ class _Table:
 
 
 def _priced(option: Option) -> dict[str, object]:
-    gpu = option.gpu
-    return {
-        "gpu": gpu.to_json() if gpu.custom else gpu.name,
-        "usd_per_gpu_hour": option.price.usd_per_gpu_hour,
-    }
+    return {"gpu": option.gpu.in_a_query, "usd_per_gpu_hour": option.price.usd_per_gpu_hour}
 
 
 def pareto_front(latency: Floats, cost: Floats, allowed: Mask) -> list[int]:

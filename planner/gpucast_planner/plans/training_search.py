@@ -49,14 +49,14 @@ def search_training(plan: Plan) -> SearchPlan:
     refusals: list[InputError] = []
     found = []
     for (gpu, price), job in plan.counting("Searching", [*product(plan.prices.items(), jobs)]):
-        limit_w = min(job.get("power_limit_w", gpu.limit_w), gpu.limit_w)
+        limit_w = gpu.limit_under(job.get("power_limit_w"))
         wall_w = job["gpus"] * float(plan.site.wall_w(gpu, limit_w))
         if breach := accounts.breach_by({gpu.name: job["gpus"]}, wall_w, "The job"):
             breaches.append(breach)
         else:
             given = {key: value for key, value in job.items() if key in _JOB_FIELDS}
             for fields in fitting_layouts(plan.predictor, gpu, given | {"model": name}, refusals):
-                query = {"op": "llm_training", "gpu": gpu.to_json() if gpu.custom else gpu.name, **fields}
+                query = {"op": "llm_training", "gpu": gpu.in_a_query, **fields}
                 query["usd_per_gpu_hour"] = price.usd_per_gpu_hour
                 found.append((query, LLM_TRAINING.ask(plan.predictor, query), gpu))
     if not found and not refusals and breaches:

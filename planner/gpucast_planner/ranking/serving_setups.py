@@ -10,7 +10,6 @@ from gpucast_data.fields import fields_of
 from gpucast_data.io.formatting import cell_text
 from gpucast_data.llm import resolve_model
 from gpucast_data.queries.parsing import Asked, parse_as
-from gpucast_data.readers.prices import Price
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.cluster import MAX_GPUS
 from gpucast_data.workloads.llm_inference import LlmInference, LlmPools, LlmServer
@@ -127,7 +126,7 @@ def _layouts(
 
 
 def _closed_loop(deployment: Deployment, query: LlmInference) -> ClosedLoop:
-    option = Option(deployment=deployment, price=Price(usd_per_gpu_hour=1, source=""), confidence=0.5)
+    option = Option.unpriced(deployment)
     return ClosedLoop(
         option, {name: getattr(query, name) for name in fields_of(LlmInference).keys() - _NOT_OF_REQUESTS}
     )

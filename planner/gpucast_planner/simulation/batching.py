@@ -83,7 +83,7 @@ class BatchedOption(Option):
 
     @property
     def limit_w(self) -> float:
-        return min(self.settings.power_limit_w or math.inf, self.gpu.limit_w)
+        return self.gpu.limit_under(self.settings.power_limit_w)
 
     @property
     def max_batch(self) -> int:

@@ -1,6 +1,5 @@
 """The kinds of replica that could serve a model: a GPU, a precision and a way to split the model."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -41,6 +40,11 @@ class Option:
     shared_by: int = 1
     """The servers that take turns on its GPU."""
 
+    @staticmethod
+    def unpriced(deployment: Deployment) -> "Option":
+        """With no headroom, for asking what it holds and not what it costs."""
+        return Option(deployment=deployment, price=Price(usd_per_gpu_hour=1, source=""), confidence=0.5)
+
     @property
     def gpu(self) -> Gpu:
         return self.deployment.gpu
@@ -56,7 +60,7 @@ class Option:
     @property
     def limit_w(self) -> float:
         """The power limit of all its GPUs together."""
-        return self.gpus * min(self.deployment.server.power_limit_w or math.inf, self.gpu.limit_w)
+        return self.gpus * self.gpu.limit_under(self.deployment.server.power_limit_w)
 
     @cached_property
     def family(self) -> tuple[object, ...]:

@@ -319,7 +319,7 @@ def _offer(
 ) -> ServerOffer:
     """``pools`` serve ``level`` times the first quarter's traffic."""
     gpu, price = device.gpu, plan.prices[device.gpu]
-    limit_w = min(device.power_limit_w or math.inf, gpu.limit_w)
+    limit_w = gpu.limit_under(device.power_limit_w)
     rent = min(usd for usd in (price.usd_per_gpu_hour, price.reserved_usd_per_gpu_hour) if usd is not None)
     return ServerOffer(
         gpus=server.gpus,

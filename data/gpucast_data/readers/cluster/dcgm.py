@@ -54,6 +54,9 @@ class GpuSamples:
     spacing_s: float
     """The time that a row stands for, so gaps count for nothing. NaN for snapshots."""
 
+    def gpu_of_each_row(self) -> "pd.Categorical[str]":
+        return pd.Categorical([device.gpu for device in self.devices]).take(self.rows.device)
+
 
 def gpu_samples(metrics: Metrics) -> GpuSamples | None:
     found = {name: metrics.named(name) for column in _COLUMNS.values() for name, _, _ in column}

@@ -43,6 +43,10 @@ class JobHistory:
         """If not, each job's start stands for its submission, or the other way round."""
         return all(notice.code != "no_waits" for notice in self.notices)
 
+    def gpu_runs(self) -> pd.DataFrame:
+        """The jobs that held GPUs."""
+        return self.jobs[(self.jobs.gpus > 0) & self.jobs.start_s.notna()]
+
 
 def hit_limit(jobs: pd.DataFrame) -> "pd.Series[bool]":
     """The runs that their time limit ended. Some schedulers record these as failed or killed."""

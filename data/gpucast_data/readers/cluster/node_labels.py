@@ -144,6 +144,11 @@ def gpu_amounts(resources: Mapping[str, Any]) -> dict[str, int]:
     return amounts
 
 
+def gpus_asked(container: Mapping[str, Any]) -> dict[str, int]:
+    resources = part(container, "resources")
+    return gpu_amounts({**part(resources, "requests"), **part(resources, "limits")})
+
+
 def unfit_taints(node: object) -> dict[str, str]:
     """Why it takes no new pods, by the taint that a pod would have to tolerate."""
     spec = part(node, "spec")

@@ -7,7 +7,13 @@ import msgspec
 
 from gpucast_data.readers.cluster.bad_rows import BadRows
 from gpucast_data.readers.cluster.job_rows import JobCells, records_batch
-from gpucast_data.readers.cluster.node_labels import WHOLE_GPU, described, gpu_amounts, objects, part
+from gpucast_data.readers.cluster.node_labels import (
+    WHOLE_GPU,
+    described,
+    gpus_asked,
+    objects,
+    part,
+)
 from gpucast_data.schema.notices import Notice
 
 _USER_LABELS = ("user", "owner", "skypilot-user", "hub.jupyter.org/username")
@@ -88,15 +94,9 @@ def _first(labels: Mapping[str, object], names: Sequence[str]) -> object:
 
 def _gpus(spec: Mapping[str, Any]) -> dict[str, int]:
     """The containers run together, after the init containers have run one by one."""
-
-    def asked(container: Mapping[str, Any]) -> dict[str, int]:
-        return gpu_amounts(
-            {**part(container, "resources", "requests"), **part(container, "resources", "limits")}
-        )
-
     amounts: dict[str, int] = {}
     for container in objects(spec.get("containers")):
-        amounts |= {name: amounts.get(name, 0) + amount for name, amount in asked(container).items()}
+        amounts |= {name: amounts.get(name, 0) + amount for name, amount in gpus_asked(container).items()}
     for container in objects(spec.get("initContainers")):
-        amounts |= {name: max(amounts.get(name, 0), amount) for name, amount in asked(container).items()}
+        amounts |= {name: max(amounts.get(name, 0), amount) for name, amount in gpus_asked(container).items()}
     return amounts

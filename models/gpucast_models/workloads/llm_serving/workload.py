@@ -181,7 +181,7 @@ def _speed(served: ServedLoad, intervals: Mapping[str, Interval], least: _Fastes
 
 def _power_w(served: ServedLoad, prefill: Deployment | None, interval: Interval) -> Estimate:
     pools = [served.deployment, prefill] if prefill else [served.deployment]
-    most_w = max(min(pool.server.power_limit_w or math.inf, pool.gpu.limit_w) for pool in pools)
+    most_w = max(pool.gpu.limit_under(pool.server.power_limit_w) for pool in pools)
     return spread(served.power_w, interval, min(pool.gpu.idle_w for pool in pools), most_w)
 
 
@@ -198,7 +198,7 @@ def _token_costs(
     joules = served.power_w * query.all_gpus / rate["value"]
     usd = None if usd_per_hour is None else spread(1e6 * usd_per_hour / HOUR_S / rate["value"], seconds)
     return {
-        "joules_per_token": spread(joules, _widened(seconds, max(map(abs, power)))),
+        "joules_per_token": spread(joules, seconds.widened(max(map(abs, power)))),
         "usd_per_million_tokens": usd,
         "price": price.to_json() if price and usd else None,
     }
@@ -251,7 +251,3 @@ def _load_warnings(served: ServedLoad, extremes: Sequence[LoadFigures]) -> Itera
         yield Notice("max_batch_too_high", text)
     yield from explain.queue_warnings(served, extremes)
     yield from setting_warnings(deployment.gpu, query.power_limit_w, query.sm_clock_mhz)
-
-
-def _widened(interval: Interval, doubt: float) -> Interval:
-    return Interval(-math.hypot(interval.low, doubt), math.hypot(interval.high, doubt))

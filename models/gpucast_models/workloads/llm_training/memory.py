@@ -75,11 +75,8 @@ def host_bytes(plan: TrainingPlan) -> int:
 
 def _states(plan: TrainingPlan, stage: Stage) -> dict[str, float]:
     job, holdings = plan.job, plan.holdings(stage)
-    updated = plan.updated_parameters(stage)
-    trained = sum(n * (held.dense_trained + held.expert_trained) for held, n in holdings)
+    updated, trained = plan.updated_parameters(stage), plan.trained_in(stage)
     largest = max((held.dense_bytes + held.expert_bytes for held, _ in holdings[:-1]), default=0)
-    ways = (plan.split.replicas, plan.split.expert_replicas) if job.zero == 3 else (1, 1)
-    weights = sum(n * (held.dense_bytes / ways[0] + held.expert_bytes / ways[1]) for held, n in holdings)
     optimizer = updated * optimizer_bytes(plan)
     if job.zero == 3 and plan.element_bytes < FP32_BYTES:
         # FSDP keeps no second copy: its shards are the master weights.
@@ -90,7 +87,7 @@ def _states(plan: TrainingPlan, stage: Stage) -> dict[str, float]:
         gathered = sum(n * (held.dense_bytes + held.expert_bytes) for held, n in holdings)
         gradients += trained
     return {
-        "weights": weights,
+        "weights": plan.weights_bytes(stage),
         # With the optimizer on the host, so is the gradients' copy in 32 bits.
         "gradients": gradients * (plan.element_bytes if job.offload_optimizer else FP32_BYTES),
         "optimizer": 0 if job.offload_optimizer else optimizer,

@@ -192,6 +192,15 @@ class TrainingPlan:
         layers = [(self.held(group.layer), group.count) for group in stage.groups]
         return [*layers, (self.held_outside(stage), 1)]
 
+    def weights_bytes(self, stage: Stage) -> float:
+        """What one GPU of the stage keeps between passes."""
+        ways = (self.split.replicas, self.split.expert_replicas) if self.job.zero == 3 else (1, 1)
+        return sum(n * (h.dense_bytes / ways[0] + h.expert_bytes / ways[1]) for h, n in self.holdings(stage))
+
+    def trained_in(self, stage: Stage) -> int:
+        """The parameters that one GPU of the stage computes gradients for."""
+        return sum(n * (held.dense_trained + held.expert_trained) for held, n in self.holdings(stage))
+
     def updated_parameters(self, stage: Stage) -> float:
         """The parameters whose optimizer state one GPU of the stage keeps."""
         ways = (self.split.replicas, self.split.expert_replicas) if self.job.zero else (1, 1)

@@ -46,7 +46,7 @@ def step_of(plan: TrainingPlan, predictor: KernelPredictor, learned: LearnedTrai
     waiting_w = gpu.idle_w + _WAITING_POWER * (gpu.limit_w - gpu.idle_w)
     # The ends allow for waiting at idle, and at the power of the kernels.
     waits_w = (min(waiting_w, counted.busy_power_w[0]), gpu.idle_w, counted.busy_power_w[0])
-    factor, limit_w = own.factor("power_w"), min(job.power_limit_w or gpu.limit_w, gpu.limit_w)
+    factor, limit_w = own.factor("power_w"), gpu.limit_under(job.power_limit_w)
     return TrainingStep(
         device=device,
         counted=counted,

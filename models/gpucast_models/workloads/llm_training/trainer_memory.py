@@ -43,10 +43,7 @@ class TrainerMemory(NamedTuple):
 
 def trainer_memory(plan: TrainingPlan) -> TrainerMemory:
     job, stage = plan.job, plan.stages[0][1]
-    ways = (plan.split.replicas, plan.split.expert_replicas) if job.zero == 3 else (1, 1)
-    weights = sum(n * (h.dense_bytes / ways[0] + h.expert_bytes / ways[1]) for h, n in plan.holdings(stage))
-    trained = sum(n * (held.dense_trained + held.expert_trained) for held, n in plan.holdings(stage))
-    updated = plan.updated_parameters(stage)
+    updated, trained = plan.updated_parameters(stage), plan.trained_in(stage)
     gradients = (updated if job.zero >= 2 else trained) * plan.trained_bytes
     # DDP reduces a second copy of the gradients.
     buckets = gradients if job.zero == 0 and job.dp > 1 else 0
@@ -55,7 +52,7 @@ def trainer_memory(plan: TrainingPlan) -> TrainerMemory:
     activations = max(0, peak.activations - room)
     logits = max(0, peak.logits - (room - peak.activations + activations))
     tensors = {
-        "weights": weights,
+        "weights": plan.weights_bytes(stage),
         "gradients": gradients,
         "optimizer": 0 if job.offload_optimizer else _state_bytes(plan, updated / trained, updated),
         "activations": activations,

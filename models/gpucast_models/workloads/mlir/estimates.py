@@ -81,7 +81,7 @@ def power_of(
         interval, basis = Interval(*ends).hull(Interval(*map(math.log, ASSUMED_POWER))), TRANSFERRED
     else:
         interval, basis = Interval(-correction.power_spread, correction.power_spread), correction.basis
-    most_w = min(device.power_limit_w or gpu.limit_w, gpu.limit_w)
+    most_w = gpu.limit_under(device.power_limit_w)
     estimate = spread(float(watts), own.interval("power_w", interval), gpu.idle_w, most_w)
     return estimate, CALIBRATED if own.calibrates("power") else basis
 

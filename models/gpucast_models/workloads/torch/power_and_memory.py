@@ -33,7 +33,7 @@ def power_terms_w(costed: Costed, times: Times) -> dict[str, float]:
 
 
 def most_power_w(costed: Costed) -> float:
-    return min(costed.gpu.limit_w, costed.device.power_limit_w or np.inf)
+    return costed.gpu.limit_under(costed.device.power_limit_w)
 
 
 def power_w(costed: Costed, times: Times, weights: Mapping[str, float]) -> float:
