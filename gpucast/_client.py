@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from gpucast._answer_types import AnyAnswer
     from gpucast_data.schema.answers import ErrorAnswer
-    from gpucast_planner.answers import plans
+    from gpucast_planner.answers import plans, purchases, searches
     from gpucast_planner.answers.rankings import Ranking
     from gpucast_service.routes.observations import DriftReport, Receipt
 
@@ -112,7 +112,7 @@ class Client:
         return cast("Ranking", self._call("/v1/rank", body | ({"slo": slo} if slo else {})))
 
     @overload
-    def plan(self, kind: Literal["search"], plan: Mapping[str, Any]) -> plans.SearchPlan: ...
+    def plan(self, kind: Literal["search"], plan: Mapping[str, Any]) -> searches.SearchPlan: ...
     @overload
     def plan(self, kind: Literal["fleet"], plan: Mapping[str, Any]) -> plans.FleetPlan: ...
     @overload
@@ -122,9 +122,9 @@ class Client:
     @overload
     def plan(self, kind: Literal["power"], plan: Mapping[str, Any]) -> plans.PowerPlan: ...
     @overload
-    def plan(self, kind: Literal["buy"], plan: Mapping[str, Any]) -> plans.BuyPlan: ...
+    def plan(self, kind: Literal["buy"], plan: Mapping[str, Any]) -> purchases.BuyPlan: ...
     @overload
-    def plan(self, kind: Literal["compute"], plan: Mapping[str, Any]) -> plans.ComputePlan: ...
+    def plan(self, kind: Literal["compute"], plan: Mapping[str, Any]) -> purchases.ComputePlan: ...
     @overload
     def plan(self, kind: Literal["sweep"], plan: Mapping[str, Any]) -> plans.SweepPlan: ...
     @overload

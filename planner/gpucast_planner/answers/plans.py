@@ -1,4 +1,4 @@
-"""What each kind of plan answers, as ``--json`` and the service give it. See docs/planning.md."""
+"""What plans of fleets answer, and what all plans share, as ``--json`` and the service give it."""
 
 from typing import Annotated, Literal, NotRequired, TypedDict
 
@@ -216,71 +216,6 @@ class MeasuredFleetPlan(ExplainedPlan, SolvedMix):
     replay: None
 
 
-class PrefillSettings(ReplicaSettings):
-    replicas: int
-    command: NotRequired[Annotated[str | None, "Only in a choice."]]
-
-
-class ServingPoint(ReplicaSettings):
-    """With a prefill pool, its own settings are the decode pool's, and its figures are of both."""
-
-    replicas: int
-    prefill: NotRequired[PrefillSettings]
-    batch: Annotated[int, "The requests that one replica runs at once."]
-    ttft_ms: float
-    tpot_ms: float | None
-    output_tokens_per_s: float
-    usd_per_million_tokens: float
-    joules_per_token: float
-
-
-class TrainingPoint(TypedDict):
-    gpu: str
-    gpus: int
-    dp: int
-    dtype: str
-    tp: int
-    pp: int
-    cp: int
-    ep: int
-    zero: int
-    recompute: str
-    micro_batch: int
-    step_ms: float
-    mfu: float
-    memory_bytes: float
-    usd_per_million_tokens: float
-    fits_with_headroom: bool
-    days: float | None
-    days_with_headroom: float | None
-    usd: float | None
-
-
-class ServingFrontPoint(ServingPoint):
-    meets_slo: bool
-
-
-class TrainingFrontPoint(TrainingPoint):
-    meets_deadline: bool
-
-
-class ServingChoice(ServingPoint, Priced):
-    query: Annotated[dict[str, object], "The query that predicts it."]
-    command: str | None
-
-
-class TrainingChoice(TrainingPoint, Priced):
-    query: Annotated[dict[str, object], "The query that predicts it."]
-
-
-class SearchPlan(PlanAnswer):
-    plan: Literal["search"]
-    configurations: int
-    alternatives: Annotated[list[Alternative], "Empty for training."]
-    choice: ServingChoice | TrainingChoice
-    front: list[ServingFrontPoint] | list[TrainingFrontPoint]
-
-
 class SplitSide(ReplayLatencies):
     layout: Literal["together", "split"]
     gpus: int
@@ -326,77 +261,6 @@ class PowerPlan(ReplayedFleet):
     oversubscription: list[CappedTrial]
 
 
-class QuarterServers(TypedDict):
-    quarter: int
-    gpu: str
-    buy: int
-    rent: int
-    owned: int
-    running: int
-
-
-class QuarterSpending(TypedDict):
-    quarter: int
-    purchases_usd: Annotated[float, "New servers, and replacements for bought ones at the end of their life."]
-    rent_usd: float
-    electricity_usd: float
-    cash_usd: Annotated[float, "Those three."]
-    depreciation_usd: Annotated[float, "Of the servers that the plan buys. It is not cash."]
-
-
-class PurchaseTotals(TypedDict):
-    total_usd: Annotated[float, "What is minimised: depreciation, electricity and rent."]
-    cash_usd: Annotated[float, "What is paid: purchases, electricity and rent."]
-    capital_usd: float
-    depreciation_usd: float
-    book_value_usd: Annotated[float, "What is left of the purchases after the last quarter."]
-    energy_kwh: float
-    carbon_kg: float
-    solver_gap: float
-
-
-class PurchaseAtSpeed(TypedDict):
-    gpus_are: str
-    total_usd: float | None
-    bought: str
-    rented_server_quarters: str
-
-
-class BreakEven(TypedDict):
-    gpu: str
-    utilisation: Annotated[float, "Above it, buying beats renting."]
-
-
-class BuyPlan(PlanAnswer, PurchaseTotals):
-    plan: Literal["buy"]
-    choice_changes: Annotated[bool, "Whether other kinds are bought at an end of the intervals."]
-    quarters: list[QuarterServers]
-    spending: list[QuarterSpending]
-    sensitivity: list[PurchaseAtSpeed]
-    break_even: list[BreakEven]
-
-
-class ComputeScenario(TypedDict):
-    gpu: str
-    mfu: float
-    lifespan_years: float
-    gpus: int
-    gpu_hours: float
-    rented_usd: float
-    owned_usd: float | None
-    break_even_utilisation: float | None
-    energy_kwh: float
-    carbon_kg: float
-    mass_kg: float | None
-
-
-class ComputePlan(PlanAnswer):
-    plan: Literal["compute"]
-    fewest_gpus: int
-    most_gpus: int
-    scenarios: list[ComputeScenario]
-
-
 class SweepCase(TypedDict):
     """It also has each swept value, under its place in the plan. With an error, the figures are null."""
 
@@ -411,16 +275,3 @@ class SweepCase(TypedDict):
 class SweepPlan(PlanAnswer):
     plan: Literal["sweep"]
     cases: list[SweepCase]
-
-
-AnyPlan = (
-    SearchPlan
-    | FleetPlan
-    | MeasuredFleetPlan
-    | ReplayPlan
-    | SplitPlan
-    | PowerPlan
-    | BuyPlan
-    | ComputePlan
-    | SweepPlan
-)

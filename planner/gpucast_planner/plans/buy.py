@@ -8,7 +8,7 @@ from typing import Any
 from gpucast_data.fields import declare, size
 from gpucast_data.io.periods import HOURS_A_YEAR
 from gpucast_data.schema.errors import InputError
-from gpucast_planner.answers.plans import BuyPlan, PurchaseAtSpeed
+from gpucast_planner.answers.purchases import BuyPlan, PurchaseAtSpeed
 from gpucast_planner.simulation.summary import REPLAY_ASSUMPTIONS
 from gpucast_planner.sizing.feasibility import reachable_workload
 from gpucast_planner.sizing.purchases import (

@@ -14,7 +14,7 @@ from gpucast_data.kernels.options import option
 from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
 from gpucast_models.physics.runtime import peak_tflops
-from gpucast_planner.answers.plans import ComputePlan, ComputeScenario
+from gpucast_planner.answers.purchases import ComputePlan, ComputeScenario
 from gpucast_planner.sizing.purchases import ServerOffer
 from gpucast_planner.spec.plan import Plan
 from gpucast_planner.spec.sections import declared, nested, number_list

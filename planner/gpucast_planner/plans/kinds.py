@@ -13,21 +13,42 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpucast_data.fields import suggestion
 from gpucast_data.io.tables import snake_case
 from gpucast_data.schema.errors import InputError, shown
-from gpucast_planner.answers import plans as answers
+from gpucast_planner.answers.plans import (
+    FleetPlan,
+    MeasuredFleetPlan,
+    PowerPlan,
+    ReplayPlan,
+    SplitPlan,
+    SweepPlan,
+)
+from gpucast_planner.answers.purchases import BuyPlan, ComputePlan
+from gpucast_planner.answers.searches import SearchPlan
 
 if TYPE_CHECKING:
     from gpucast_data.schema.progress import Progress
     from gpucast_models.predictor import Predictor
     from gpucast_planner.spec.plan import Document, Export, Plan
 
+AnyPlan = (
+    SearchPlan
+    | FleetPlan
+    | MeasuredFleetPlan
+    | ReplayPlan
+    | SplitPlan
+    | PowerPlan
+    | BuyPlan
+    | ComputePlan
+    | SweepPlan
+)
+
 
 class PlanKind(NamedTuple):
-    make: Callable[[Plan], answers.AnyPlan]
+    make: Callable[[Plan], AnyPlan]
     answer_type: object
     summary: str
 
 
-def _search(plan: Plan) -> answers.SearchPlan:
+def _search(plan: Plan) -> SearchPlan:
     from gpucast_planner.plans.search import plan_search
 
     if plan.given.training is None:
@@ -37,43 +58,43 @@ def _search(plan: Plan) -> answers.SearchPlan:
     return search_training(plan)
 
 
-def _fleet(plan: Plan) -> answers.FleetPlan:
+def _fleet(plan: Plan) -> FleetPlan:
     from gpucast_planner.plans.fleet import plan_fleet
 
     return plan_fleet(plan)
 
 
-def _replay(plan: Plan) -> answers.ReplayPlan:
+def _replay(plan: Plan) -> ReplayPlan:
     from gpucast_planner.plans.fleet import plan_replay
 
     return plan_replay(plan)
 
 
-def _split(plan: Plan) -> answers.SplitPlan:
+def _split(plan: Plan) -> SplitPlan:
     from gpucast_planner.plans.split import plan_split
 
     return plan_split(plan)
 
 
-def _power(plan: Plan) -> answers.PowerPlan:
+def _power(plan: Plan) -> PowerPlan:
     from gpucast_planner.plans.power import plan_power
 
     return plan_power(plan)
 
 
-def _buy(plan: Plan) -> answers.BuyPlan:
+def _buy(plan: Plan) -> BuyPlan:
     from gpucast_planner.plans.buy import plan_buy
 
     return plan_buy(plan)
 
 
-def _compute(plan: Plan) -> answers.ComputePlan:
+def _compute(plan: Plan) -> ComputePlan:
     from gpucast_planner.plans.compute import plan_compute
 
     return plan_compute(plan)
 
 
-def _sweep(plan: Plan) -> answers.SweepPlan:
+def _sweep(plan: Plan) -> SweepPlan:
     from gpucast_planner.plans.sweep import plan_sweep
 
     return plan_sweep(plan)
@@ -82,26 +103,26 @@ def _sweep(plan: Plan) -> answers.SweepPlan:
 KINDS = {
     "search": PlanKind(
         _search,
-        answers.SearchPlan,
+        SearchPlan,
         "Search GPUs, parallelism, precision and batch size, for serving or training.",
     ),
     "fleet": PlanKind(
         _fleet,
-        answers.FleetPlan | answers.MeasuredFleetPlan,
+        FleetPlan | MeasuredFleetPlan,
         "Find the cheapest mix of GPUs that holds an SLO, and check it by replay.",
     ),
-    "replay": PlanKind(_replay, answers.ReplayPlan, "Replay traffic through a fleet that is given."),
+    "replay": PlanKind(_replay, ReplayPlan, "Replay traffic through a fleet that is given."),
     "split": PlanKind(
-        _split, answers.SplitPlan, "Compare separate prefill and decode pools with keeping them together."
+        _split, SplitPlan, "Compare separate prefill and decode pools with keeping them together."
     ),
     "power": PlanKind(
-        _power, answers.PowerPlan, "Give a fleet's draw, and the servers that capping adds within its budget."
+        _power, PowerPlan, "Give a fleet's draw, and the servers that capping adds within its budget."
     ),
-    "buy": PlanKind(_buy, answers.BuyPlan, "Plan the servers to buy or rent in each quarter."),
+    "buy": PlanKind(_buy, BuyPlan, "Plan the servers to buy or rent in each quarter."),
     "compute": PlanKind(
-        _compute, answers.ComputePlan, "Count the GPUs, cost, energy and carbon of a budget of FLOPs."
+        _compute, ComputePlan, "Count the GPUs, cost, energy and carbon of a budget of FLOPs."
     ),
-    "sweep": PlanKind(_sweep, answers.SweepPlan, "Plan a fleet for each combination of some values."),
+    "sweep": PlanKind(_sweep, SweepPlan, "Plan a fleet for each combination of some values."),
 }
 EXPORTING = ("fleet", "replay", "split")
 
@@ -115,7 +136,7 @@ def answer_plan(
     progress: Progress | None = None,
     ray_address: str | None = None,
     export: Export | None = None,
-) -> answers.AnyPlan:
+) -> AnyPlan:
     """The answer as plain data. Files that the plan names are found from ``folder``."""
     from gpucast_planner.spec.plan import Document, Plan
 
@@ -142,7 +163,7 @@ def answer_plan(
     return _headed(KINDS[kind].make(plan), plan.given)
 
 
-def _headed(answer: answers.AnyPlan, given: Document) -> answers.AnyPlan:
+def _headed(answer: AnyPlan, given: Document) -> AnyPlan:
     from gpucast_planner.plans.headlines import headline
 
     answer["headline"] = headline(answer, given)

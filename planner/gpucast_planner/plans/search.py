@@ -14,13 +14,8 @@ from gpucast_data.schema.notices import notices_in
 from gpucast_models.predictor import Predictor
 from gpucast_models.stats.arrays import Floats, Mask
 from gpucast_models.workloads.llm_serving.answer import LlmInferenceAnswer
-from gpucast_planner.answers.plans import (
-    Alternative,
-    SearchPlan,
-    ServingChoice,
-    ServingFrontPoint,
-    ServingPoint,
-)
+from gpucast_planner.answers.plans import Alternative
+from gpucast_planner.answers.searches import SearchPlan, ServingChoice, ServingFrontPoint, ServingPoint
 from gpucast_planner.export.pools import SPLIT_ASSUMPTION
 from gpucast_planner.plans.alternatives import untried_settings, worth_saying
 from gpucast_planner.simulation.closed_loops import ClosedLoop, Room, Rows

@@ -15,7 +15,7 @@ from gpucast_data.schema.notices import notices_in
 from gpucast_data.workloads.llm_training import LlmTraining
 from gpucast_models.workloads.llm_training.answer import LlmTrainingAnswer
 from gpucast_models.workloads.llm_training.spec import LLM_TRAINING
-from gpucast_planner.answers.plans import SearchPlan, TrainingChoice, TrainingFrontPoint, TrainingPoint
+from gpucast_planner.answers.searches import SearchPlan, TrainingChoice, TrainingFrontPoint, TrainingPoint
 from gpucast_planner.plans.search import pareto_front
 from gpucast_planner.sizing.costs import Accounts
 from gpucast_planner.sizing.training_layouts import fitting_layouts

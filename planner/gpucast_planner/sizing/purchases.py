@@ -13,7 +13,7 @@ from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.gemm import Gemm
 from gpucast_data.schema.errors import InputError
 from gpucast_models.kernels.device import Device
-from gpucast_planner.answers.plans import PurchaseTotals, QuarterServers, QuarterSpending
+from gpucast_planner.answers.purchases import PurchaseTotals, QuarterServers, QuarterSpending
 from gpucast_planner.simulation.pools import Pool
 from gpucast_planner.simulation.served_model import Workload
 from gpucast_planner.sizing.fleet_planner import FleetPlanner
