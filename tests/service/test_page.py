@@ -209,7 +209,7 @@ def test_every_view_and_kernel_answers_on_a_narrow_dark_screen(page, serve):
     field(page, "workload").select_option("gemm")
     field(page, "gpu").select_option("l4")
     first = server.request("GET", "/v1/accuracy/applicable?gpu=l4&workload=gemm")[1]["figures"][0]
-    expect(page.locator("#status")).to_contain_text(f"on l4: “Runtime” is off by {first['mean']:.0%}")
+    expect(page.locator("#status")).to_contain_text(f"on l4: runtime is off by {first['mean']:.0%}")
     page.get_by_text("Every score").click()
 
     headline = next(

@@ -154,7 +154,11 @@ def test_accuracy_is_what_the_bundle_stores(client, predictor):
     assert all(part["sections"] for part in parts.values())
     first, by_source = parts["llm_inference"]["sections"][0]["rows"][:2]
     stored = bundle.parts["llm_inference"].scores["unseen_groups"]["ttft_ms"]["all"]
-    assert (first["path"], first["mean"], first["rows"]) == (["First token"], stored["mean"], stored["rows"])
+    assert (first["path"], first["mean"], first["rows"]) == (
+        ["Time to the first token"],
+        stored["mean"],
+        stored["rows"],
+    )
     assert by_source["is_detail"] and not first["is_detail"]
 
 
@@ -178,7 +182,7 @@ def test_an_unmeasured_gpu_gets_the_error_of_all_and_is_told_so(client, workload
     assert "h100-sxm" in {figure["gpu"] for figure in measured["figures"]}
     assert {figure["gpu"] for figure in unmeasured["figures"]} == {None}
     assert "may well be larger" in unmeasured["notes"][-1]
-    assert (len(unmeasured["notes"]) == 2) == (workload in ("mlir", "fleet"))
+    assert (unmeasured["scored_as"] != workload) == (workload in ("mlir", "fleet"))
 
 
 def test_work_with_no_score_has_no_figure_and_unknown_names_are_refused(client):

@@ -24,6 +24,7 @@ _STAND_INS = {
         "No planned fleet has been run. A plan rests on serving's predictions, so these are their figures.",
     ),
 }
+_FEW_ROWS = 50
 _PARTS = ("llm_inference", "llm_training", "pytorch")
 KINDS_OF_WORK = tuple(dict.fromkeys((*_PARTS, *_STAND_INS, *WORKLOADS, *KERNELS)))
 
@@ -37,6 +38,7 @@ class Figure(ErrorFigures):
 class Applicable(TypedDict):
     gpu: str
     workload: str
+    scored_as: Annotated[str, "The work that the figures are of. It differs where this has none of its own."]
     figures: Annotated[list[Figure], "The one that applies best comes first."]
     notes: list[str]
 
@@ -56,7 +58,9 @@ def applicable(bundle: Bundle, gpu: Gpu, workload: str) -> Applicable:
         notes.append(f"None of these runs was on {gpu.name}, so its error may well be larger. {_CALIBRATE}")
     elif twin := next((it["gpu"] for it in figures if it["gpu"] not in (None, gpu.name)), None):
         notes.append(f"{twin} stands in for {gpu.name}, as it has the same chip.")
-    return {"gpu": gpu.name, "workload": workload, "figures": figures, "notes": notes}
+    if figures and (rows := figures[0]["rows"]) and rows < _FEW_ROWS:
+        notes.append(f"It rests on only {rows:g} measurements.")
+    return {"gpu": gpu.name, "workload": workload, "scored_as": part, "figures": figures, "notes": notes}
 
 
 def _own_and_twins(gpu: Gpu) -> list[str]:

@@ -70,11 +70,12 @@ function part({ title, meaning, sections, stored }) {
 const WORK = { llm_inference: "LLM serving", llm_training: "LLM training", pytorch: "PyTorch model", mlir: "MLIR program", fleet: "Fleet plan", job: "Job profile" };
 const workWords = (name) => WORK[name] ?? name;
 
-function summaryOf({ gpu, workload, figures: [first], notes }) {
+function summaryOf({ gpu, workload, scored_as: scoredAs, figures: [first], notes }) {
   const subject = `${workWords(workload)} on ${gpu}`;
   if (!first) return headline(`${subject} has no score.`, notes);
-  return headline(`${subject}: “${first.measure}” is off by ${percent(first.mean, 0)} on average.`,
-    first.p90 !== null && `Nine in ten are within ${percent(first.p90, 0)}. `,
+  const error = `${first.measure.toLowerCase()} is off by ${percent(first.mean, 0)} on average`;
+  return headline(scoredAs === workload ? `${subject}: ${error}.` : `${subject} has no score of its own. The nearest is ${workWords(scoredAs)}: ${error}.`,
+    first.p90 !== null && `Half are within ${percent(first.median, 0)}, and nine in ten within ${percent(first.p90, 0)}. `,
     `That is against ${first.against}, on ${first.gpu ?? "all GPUs together"}. `,
     withCode(notes.join(" ")));
 }
