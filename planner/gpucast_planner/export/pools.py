@@ -37,7 +37,7 @@ def _pool_json(plan: Plan, pool: Pool, usd_per_hour: float) -> PlannedPool:
         "replicas": pool.deployed,
         "spares": pool.workload.spares,
         "shared_by": option.shared_by,
-        **option.to_json(),
+        **option.to_json(),  # type: ignore[typeddict-item]
         "router": router,
         "traffic_share": pool.share,
         "usd_per_hour": usd_per_hour,

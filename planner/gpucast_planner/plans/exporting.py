@@ -20,13 +20,13 @@ def export_fleet(plan: Plan, fleet: Fleet, rows: Sequence[PlannedPool]) -> None:
         return
     own = [at for at, pool in enumerate(fleet.peak) if not isinstance(pool.option, BatchedOption)]
     if len(own) < len(fleet.peak):
-        reason = (
+        lack = (
             "A traced model's server is your own, so gpucast cannot write its command, manifests or "
             "benchmark. The plan's pools say how many replicas to run, and how to batch."
         )
         if not own:
-            raise InputError("export", f"{reason} Plan it without exporting.", "unsupported")
-        plan.warn("not_exported", f"The export has only the LLMs. {reason}")
+            raise InputError("export", f"{lack} Plan it without exporting.", "unsupported")
+        plan.warn("not_exported", f"The export has only the LLMs. {lack}")
         fleet = Fleet([[pools[at] for at in own] for pools in fleet.periods])
         rows = [row for row in rows if "batching" not in row]
     pools: Sequence[Pool] = fleet.peak

@@ -142,7 +142,12 @@ class BatchedOption(Option):
 
     def to_json(self) -> ReplicaSettings:
         return {
-            **{"gpu": self.gpu.name, "gpus_per_replica": 1, "tp": 1, "pp": 1, "dp": 1, "ep": 1},
+            "gpu": self.gpu.name,
+            "gpus_per_replica": 1,
+            "tp": 1,
+            "pp": 1,
+            "dp": 1,
+            "ep": 1,
             "backend": "torch",
             "power_limit_w": self.settings.power_limit_w,
             "dtype": self.costs[-1].longest["dtype"],

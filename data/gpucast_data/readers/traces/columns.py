@@ -134,6 +134,9 @@ def unused_notices(names: Sequence[str], columns: TraceColumns, used: set[str]) 
         effects |= dict.fromkeys(others, f"the lengths are those of {first} (traffic.columns.{side})")
     for pattern, effect in _EFFECTS.items():
         effects = dict.fromkeys(_matching(pattern, names), effect) | effects
+    if not columns.lengths:
+        sizes = _matching(".*(?:tokens?|len|length|size|images?|audio|video|hash|prefix).*", names)
+        effects |= dict.fromkeys(sizes, "every request has the traced shapes")
     groups: dict[str, list[str]] = {}
     for name in names:
         if name not in used:
