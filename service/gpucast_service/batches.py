@@ -88,7 +88,8 @@ def _answer_alike(
             value = np.nan if is_implied else field.encode(getattr(first.kernel, name))
             columns[name] = np.full(len(places), value, dtype=float)
     numbers, holds = completed_kernels(kind, columns, first.dtype)
-    valid = in_range & holds
+    # A sparse kernel's warning has figures of its own.
+    valid = in_range & holds & np.logical_not(kernel_of(kind, numbers.T).is_sparse())
     places, numbers = places[valid], numbers[valid]
     variants = np.broadcast_to(kernel_of(kind, numbers.T).variant(), len(places))
     for variant in set(variants.tolist()):
@@ -96,9 +97,7 @@ def _answer_alike(
         route = predictor.router.route(kind, gpu, first.dtype, first.backend, int(variant))
         out = route.program.many(numbers[rows])
         flags = flags_of(out, gpu, False, 0, 0)
-        sorts = zip(
-            *(part.tolist() for part in (out.bound, out.outside, flags.fits, flags.read_low)), strict=True
-        )
+        sorts = zip(out.bound.tolist(), out.outside.tolist(), flags.fits.tolist(), strict=True)
         worded: dict[object, Answer] = {}
         for at, sort, (runtime, power, energy, memory, flops, least) in zip(
             places[rows].tolist(), sorts, _numbers(out), strict=True

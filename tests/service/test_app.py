@@ -216,6 +216,16 @@ def test_a_long_list_of_like_queries_gets_the_answers_of_each_alone(client, exam
         assert post(client, spoiled).json == gpucast.predict_many(spoiled)
 
 
+def test_each_sparse_query_of_a_long_list_has_the_figures_of_its_own_mask(client):
+    shape = {"op": "attention", "gpu": "h100", "batch": 1, "heads": 8, "head_dim": 64, "q_len": 4096}
+    queries = [
+        shape | {"kv_len": 4096, "pattern": "strided", "window": 64, "stride": n} for n in range(2, 40)
+    ]
+    answers = post(client, queries).json
+    assert answers == gpucast.predict_many(queries)
+    assert answers[0]["warnings"] != answers[-1]["warnings"]
+
+
 def test_a_fault_of_ours_is_logged_under_the_request_id_and_not_shown(caplog):
     app = create_app(load_predictor(None))
     app.add_url_rule("/broken", view_func=lambda: {}["secret"])
