@@ -68,7 +68,12 @@ def _read(path: Path) -> Columns:
     best = rows.reset_index()
     # Tuners copy one size's line to larger sizes. The same time to the nanosecond was not measured twice.
     best = best[~best.drop(columns="m" if "m" in best else "tokens").duplicated()]
-    return {**dict(best.items()), "backend": "vllm", "timing": "profiler", "cache": "warm"}  # type: ignore[dict-item]
+    return {
+        **{name: best[name] for name in best.columns},
+        "backend": "vllm",
+        "timing": "profiler",
+        "cache": "warm",
+    }
 
 
 SOURCE = Source(

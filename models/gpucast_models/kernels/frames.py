@@ -160,5 +160,5 @@ def _answer(predictor: KernelPredictor, group: QueryGroup, variant: int, table: 
                 **{f"basis_{target}": value for target, value in basis.items()},
             }
         )
-    for row in np.flatnonzero(kernel_of(group.kind, group.numbers.T).is_sparse()):
+    for row in np.flatnonzero(kernel_of(group.kind, group.numbers.T).is_sparse()).tolist():
         table.add_notices(group.positions[row], kernel_of(group.kind, group.numbers[row]).notices())

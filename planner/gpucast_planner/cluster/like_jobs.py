@@ -33,6 +33,7 @@ _CIRCLES = (
 _COMPARED = ("user", "account", "queue", "name", "stem", "gpu", "gpus", "limit_s")
 _PLACES = np.concatenate([np.arange(count) for _, count in _CIRCLES])
 _IS_NEAREST = np.arange(len(_PLACES)) < LIKE_JOBS
+_Likeness = dict[str, NDArray[np.floating]]
 
 
 class Precedents(NamedTuple):
@@ -125,7 +126,7 @@ class PastJobs:
             },
         )
 
-    def _of_request(self, own: Ints, others: Ints) -> dict[str, Floats]:
+    def _of_request(self, own: Ints, others: Ints) -> _Likeness:
         return {
             **{
                 f"same_{column}": 1.0 * (codes[own] == codes[others]) for column, codes in self._codes.items()
@@ -136,7 +137,7 @@ class PastJobs:
             "place_among_like": np.log1p(_PLACES) * _IS_NEAREST,
         }
 
-    def _of_time(self, own: Ints, others: Ints) -> dict[str, Floats]:
+    def _of_time(self, own: Ints, others: Ints) -> _Likeness:
         apart_s = self.submit_s[own] - self.submit_s[others]
 
         def in_step(period_s: float, within_s: float) -> Floats:
@@ -151,7 +152,7 @@ class PastJobs:
             "hourly": in_step(HOUR_S, 30),
         }
 
-    def _of_run(self, own: Ints, others: Ints, real_s: Floats) -> dict[str, Floats]:
+    def _of_run(self, own: Ints, others: Ints, real_s: Floats) -> _Likeness:
         """How the precedent went, and whether the two followed the same kind of job equally soon."""
 
         def before(rows: Ints, whose: str) -> tuple[Floats, Floats]:
@@ -159,7 +160,7 @@ class PastJobs:
             pause_s = self.submit_s[rows] - self._end_s[last] + 10
             return np.where(last >= 0, real_s[last], np.nan), np.where(last >= 0, pause_s, np.nan)
 
-        likeness: dict[str, Floats] = {
+        likeness: _Likeness = {
             "timed_out": 1.0 * self.timed_out[others],
             "timed_out_sooner": 1.0 * (self.timed_out[others] & (self.limit_s[others] < self.limit_s[own])),
             "failed": 1.0 * self._failed[others],

@@ -46,7 +46,10 @@ def _plots(report: ClusterReport) -> Iterator[tuple[str, str]]:
         else:
             yield "Waste", _bars(names, {"GPU-hours a month": [it["gpu_hours_per_month"] for it in shown]})
     if owned := report["inventory"][:_MOST_BARS]:
-        series = {"GPUs": [it["gpus"] for it in owned], "down": [it["down_gpus"] for it in owned]}
+        series: dict[str, list[float | None]] = {
+            "GPUs": [it["gpus"] for it in owned],
+            "down": [it["down_gpus"] for it in owned],
+        }
         yield "Inventory", _bars([it["gpu"] for it in owned], series)
     if weeks := report["by_week"]:
         figure = new_figure()

@@ -124,7 +124,9 @@ def _find_layout(
     """The cache is what the weights leave, so its size tells their split and format, and checks the rest."""
     kind, config, pp = observed.kind, observed.servers[-1].cache_config, options.pp or 1
     told_tp = options.tp or kind.gpus // (pp * kind.engines)
-    common = {name: it for name, it in (("pp", pp), ("dp", kind.engines), ("ep", options.ep or 1)) if it > 1}
+    common: dict[str, Any] = {
+        name: it for name, it in (("pp", pp), ("dp", kind.engines), ("ep", options.ep or 1)) if it > 1
+    }
     with suppress(KeyError, ValueError):
         if 0.01 <= (share := float(config["gpu_memory_utilization"])) <= 1:
             common["gpu_memory_utilization"] = share

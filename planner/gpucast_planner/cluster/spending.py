@@ -142,7 +142,7 @@ def use_by_week(runs: pd.DataFrame, timezone: str | None) -> list[GpuUse]:
             total = np.bincount(places, weights, len(edges_s)).cumsum()
             moment = np.bincount(places, weights * (times_s - edges_s[0]), len(edges_s)).cumsum()
             accrued.append(total * (edges_s - edges_s[0]) - moment)
-        amounts = np.diff(accrued[0] - accrued[1]).clip(0) / HOUR_S
+        amounts: Floats = np.diff(accrued[0] - accrued[1]).clip(0) / HOUR_S
         return np.round(amounts, 6) if per_hour.notna().any() else amounts * np.nan
 
     started = np.bincount(marks[0][1] - 1, minlength=len(edges_s) - 1)

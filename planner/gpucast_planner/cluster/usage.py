@@ -19,7 +19,7 @@ IDLE_UTILISATION, IDLE_S = 0.05, 600
 FAILED_STATES, INTERRUPTED_STATES = ("failed", "out_of_memory"), ("node_fail", "preempted", "requeued")
 # A process's CUDA context alone takes more than this.
 _IN_USE_MIB = 100
-_ZONES_S = np.arange(-24, 29) * 1800
+_ZONES_S = range(-24 * 1800, 29 * 1800, 1800)
 _ZONE_SAMPLES = 20_000
 # More seconds than any time has, so that hosts can share one axis.
 _HOST_STRIDE_S = 2.0**34

@@ -54,8 +54,9 @@ class GpuSamples:
     spacing_s: float
     """The time that a row stands for, so gaps count for nothing. NaN for snapshots."""
 
-    def gpu_of_each_row(self) -> "pd.Categorical[str]":
-        return pd.Categorical([device.gpu for device in self.devices]).take(self.rows.device)
+    def gpu_of_each_row(self) -> "pd.Series[str]":
+        types = pd.Categorical([device.gpu for device in self.devices])
+        return pd.Series(types.take(self.rows.device.to_numpy()), self.rows.index)
 
 
 def gpu_samples(metrics: Metrics) -> GpuSamples | None:

@@ -145,8 +145,8 @@ def vllm_servers(metrics: Metrics) -> list[VllmServer]:
             own = defaultdict(list)
             for one in (it for it in metrics.named(name) if it.values.min() >= 0):
                 own[frozenset(it for it in one.labels.items() if it[0] not in _WITHIN_A_SERVER)].append(one)
-            for labels, series in own.items():
-                found[labels][column] = series
+            for labels, of_server in own.items():
+                found[labels][column] = of_server
     found = {labels: it for labels, it in found.items() if it.keys() >= _NEEDED}
     is_snapshot = math.isnan(usual_spacing_s(it["requests"][0] for it in found.values()))
     configs = defaultdict(list)

@@ -33,7 +33,7 @@ def engine_of_replica(deployment: Deployment) -> Deployment:
     """What steps as one. With no experts to share, data-parallel ranks are engines of their own."""
     if deployment.server.dp == 1 or deployment.model.experts:
         return deployment
-    server = replace(deployment.server, model=deployment.model, dp=1)
+    server = replace(deployment.server, model=deployment.model, dp=1)  # type: ignore[arg-type]
     return Deployment(deployment.predictor, deployment.gpu, server, deployment.learned, ran=True)
 
 

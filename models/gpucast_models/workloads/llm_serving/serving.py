@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,7 @@ def _fullness(engine: Deployment, query: LlmInference, timed: Timing) -> float:
 def _blended(closed: LoadFigures, simulated: LoadFigures, weight: float) -> LoadFigures:
     if weight == 1:
         return simulated
-    means = {
+    means: dict[str, Any] = {
         name: math.pow(getattr(closed, name), 1 - weight) * math.pow(getattr(simulated, name), weight)
         for name in _BLENDED
     }

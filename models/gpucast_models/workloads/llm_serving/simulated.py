@@ -9,6 +9,7 @@ import numpy as np
 from gpucast_data.readers.traces.requests import Requests
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.llm_inference import LlmInference
+from gpucast_data.workloads.prefill_pool import Phase
 from gpucast_models.stats.arrays import Floats
 from gpucast_models.workloads.llm_serving.answer import LatencyPercentiles, ServingPercentiles
 from gpucast_models.workloads.llm_serving.deployment import Deployment
@@ -92,10 +93,10 @@ class SimulatedLoad:
         counted_s = outcome.first_token_s[(weights > 0) & np.isfinite(outcome.finish_s)]
         window_s = np.quantile(counted_s, (0, 1)) if overloaded else np.array([start_s, end_s])
         figures = self._figures(pools, outcome, weights, window_s)
-        outputs = np.mean(requests.output_tokens, where=np.isfinite(outcome.finish_s))
-        outputs = (
-            outputs * (1 - figures.refused_share) if figures.refused_share else self._usual.output_tokens
-        )
+        outputs: float = self._usual.output_tokens
+        if figures.refused_share:
+            served = float(np.mean(requests.output_tokens, where=np.isfinite(outcome.finish_s)))
+            outputs = served * (1 - figures.refused_share)
         rate = float(kept_rps * query.samples * outputs)
         return replace(figures, output_tokens_per_s=rate, overloaded=overloaded, replayed_s=float(end_s))
 
@@ -124,9 +125,9 @@ class SimulatedLoad:
             duration_s += more * latency_s[middle].sum() / clients
             window_s = arrival_s[[middle.start, middle.stop]]
         figures = self._figures(pools, outcome, weights, window_s)
-        outputs = self._usual.output_tokens
+        outputs: float = self._usual.output_tokens
         if figures.refused_share:
-            outputs = np.average(outcome.requests.output_tokens * is_served, weights=weights)
+            outputs = float(np.average(outcome.requests.output_tokens * is_served, weights=weights))
         # Little's law, with the stated lengths in the place of those that were drawn.
         life_ms = figures.ttft_ms + (outputs - 1) * figures.tpot_ms
         busy_share = weights @ latency_s / (clients * duration_s)
@@ -208,7 +209,8 @@ class SimulatedLoad:
         )
         decodes = later.any()
         watts = gpus = 0.0
-        for pool, phase in zip(pools, ("decode", "prefill"), strict=False):
+        phases: tuple[Phase, ...] = ("decode", "prefill")
+        for pool, phase in zip(pools, phases, strict=False):
             deployment = pool.steps.deployment
             gpus += pool.replicas * deployment.gpus
             watts += pool.replicas * deployment.gpus * deployment.gpu.idle_w

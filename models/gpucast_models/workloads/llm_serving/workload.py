@@ -48,7 +48,7 @@ def predict(predictor: KernelPredictor, asked: Asked[LlmInference]) -> LlmInfere
     least_ms = least.ttft_ms + (usual.output_tokens - 1) * least.tpot_ms
     power_w = _power_w(served, prefill, intervals["power_w"])
     own_overflow = overflow_of(deployment, usual.longest_tokens)
-    prefill_overflow = prefill and overflow_of(prefill, usual.longest_prompt + 1)
+    prefill_overflow = overflow_of(prefill, usual.longest_prompt + 1) if prefill else None
     # The changes that would mend the prefill pool are its own fields, and its warning names them.
     overflow = own_overflow or (prefill_overflow and {**prefill_overflow, "changes": []})
     parts = explain.memory_breakdown(served, fits=own_overflow is None)
@@ -190,10 +190,10 @@ def _token_costs(
 ) -> TokenCosts:
     deployment, query, prices = served.deployment, served.query, served.deployment.predictor.prices
     price = prices.of(deployment.gpu, query.usd_per_gpu_hour)
-    usd_per_hour = price and price.usd_per_gpu_hour * query.replicas * deployment.gpus
+    usd_per_hour = price.usd_per_gpu_hour * query.replicas * deployment.gpus if price else None
     if prefill and query.prefill and usd_per_hour is not None:
         other = prices.of(prefill.gpu, prefill.server.usd_per_gpu_hour)
-        usd_per_hour = other and usd_per_hour + other.usd_per_gpu_hour * query.prefill.gpus
+        usd_per_hour = usd_per_hour + other.usd_per_gpu_hour * query.prefill.gpus if other else None
     seconds = Interval(math.log(rate["value"] / rate["high"]), math.log(rate["value"] / rate["low"]))
     joules = served.power_w * query.all_gpus / rate["value"]
     usd = None if usd_per_hour is None else spread(1e6 * usd_per_hour / HOUR_S / rate["value"], seconds)
