@@ -71,7 +71,8 @@ def fit_timing(runs: pd.DataFrame, refused: pd.DataFrame) -> tuple[TorchFit, lis
         kernels = held_out_intervals(lambda *key: intervals(*key)[is_new_gpu], folds, rows["regime"])
         spent = ([getattr(it, name) for it in rows["times"]] for name in ("device_ms", "host_ms", "wait_ms"))
         host = Interval(*np.transpose(list(rows["host"])))
-        covered = call_interval(*map(np.array, spent), kernels, host).covers(rows["error"])
+        device_ms, host_ms, wait_ms = map(np.array, spent)
+        covered = call_interval(device_ms, host_ms, wait_ms, kernels, host).covers(rows["error"])
         return pd.concat([rows.assign(covered=covered), refused.assign(predicted=0, covered=0)])
 
     usual = judged(seen, False)
@@ -107,12 +108,14 @@ def _held_out(runs: pd.DataFrame, timer: StepTimer, *labels: ArrayLike) -> pd.Da
         times = timer.times(timing_weights(runs, timer, kept))
         predicted_ms = np.maximum([it.step_ms for it in times], least_ms)
         timed = runs.assign(
-            times=times,
+            times=np.array(times),
             predicted=predicted_ms,
             error=log_errors(predicted_ms, runs["runtime_ms"]),
             device_over_host=[it.device_ms / (it.host_ms + it.wait_ms) for it in times],
         )
-        parts.append(timed[out].assign(host=[_host_interval(timed[kept])] * out.sum()))
+        parts.append(
+            timed[out].assign(host=pd.Series([_host_interval(timed[kept])] * len(timed), timed.index))
+        )
     rows = pd.concat(parts).sort_index()
     return rows.assign(regime=list(map(regime, rows["costed"], rows["times"])))
 

@@ -70,8 +70,9 @@ def timed_runs(paths: Sequence[Path], predictor: KernelPredictor) -> pd.DataFram
     for name, runs in sources.items():
         lab = name.partition("_")[0]
         tables.append(_traced(runs.assign(lab=lab, machine=f"{lab} " + runs["gpu"]), name, keys_of(runs)))
-    for name, runs in programs.groupby(np.where(programs["compile"], COMPILED_PROGRAMS, PROGRAMS)):
-        tables.append(_traced(runs.assign(training=False), str(name), list(runs["model"])))
+    for name, is_compiled in ((PROGRAMS, False), (COMPILED_PROGRAMS, True)):
+        runs = programs[programs["compile"] == is_compiled]
+        tables.append(_traced(runs.assign(training=False), name, list(runs["model"])))
     return _joined(tables, predictor)
 
 

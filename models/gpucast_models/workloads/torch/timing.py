@@ -93,7 +93,8 @@ class StepTimer:
         """The time of each roof, of each part, and the totals as (3, steps)."""
         roofs_ms = self._base_ms * np.exp(np.bincount(self._rows, weights[self._columns] * self._values))
         parts_ms = np.bincount(self._part_of, roofs_ms**OVERLAP) ** (1 / OVERLAP)
-        return roofs_ms, parts_ms, np.bincount(self._total_of, parts_ms).reshape(-1, 3).T.astype(float)
+        totals_ms = np.bincount(self._total_of, parts_ms).reshape(-1, 3).T
+        return roofs_ms, parts_ms.astype(float), totals_ms.astype(float)
 
     def _step_ms(self, weights: Floats) -> Floats:
         return np.asarray(call_ms(*self._times_ms(weights)[2]))
