@@ -33,5 +33,5 @@ export function inFormsWords(text, field) {
 }
 
 export const settingWords = (change) => Object.entries(change)
-  .map(([name, value]) => `${labels.get(name) ?? name}${typeof value === "object" ? "" : ` ${value === true ? "yes" : value}`}`)
+  .map(([name, value]) => `${labels.get(name) ?? name}${value === true ? "" : ` ${value}`}`)
   .join(", ");

@@ -41,7 +41,7 @@ const SOURCE = {
 };
 const PLAN_FILE = { name: "file", label: "Plan file", kind: "file", width: "wide", errors: ["body"], description: "One that this page saved." };
 const SERVING = [
-  "dtype", "kv_dtype", "backend", "tp", "pp", "dp", "ep", "router", "prefill", "prefix_cache_hit_rate", "speculative_tokens",
+  "dtype", "kv_dtype", "backend", "tp", "pp", "dp", "ep", "router", "prefix_cache_hit_rate", "speculative_tokens",
   "acceptance_rate", "max_batched_tokens", "gpu_memory_utilization", "balanced_experts",
 ];
 
@@ -83,6 +83,7 @@ export const fleet = {
     { ...PRICES, description: "These GPUs are the candidates. Leave it empty for the server's price table." },
     AVAILABLE,
     ...only(["objective", "confidence", "power_budget_w", "budget_usd_per_month", "spares"], fieldsOf(plan)),
+    { name: "serving.prefill", label: "Separate prefill pool", type: "boolean", description: "Read prompts on GPUs of their own.", more: true },
     ...only(SERVING, fieldsOf(ops.get("llm_inference")))
       .map((field) => ({ ...field, name: `serving.${field.name}`, default: /^[tpde]p$/.test(field.name) ? "sized for you" : field.default })),
   ]),

@@ -23,10 +23,7 @@ export const estimate = (one, format) => (one ? [format(one.value), h("small", {
 export const headline = (first, ...rest) => [h("strong", {}, first.replaceAll(" x ", " × ")), h("p", {}, rest)];
 
 /** A link that asks again with some fields changed. */
-export function tryLink(change, more = {}) {
-  const texts = Object.entries(change).map(([name, value]) => [name, typeof value === "object" ? JSON.stringify(value) : value]);
-  return h("a", { href: addressWith({ ...Object.fromEntries(texts), ...more }) }, settingWords(change));
-}
+export const tryLink = (change, more) => h("a", { href: addressWith({ ...change, ...more }) }, settingWords(change));
 
 export const card = (title, ...content) => h("section", { class: "card" }, h("h2", {}, title), content);
 
