@@ -22,7 +22,7 @@ function tiles({ replay, held_out_replay: heldOut, ...plan }) {
 }
 
 const pools = (plan) => table("Pools", [
-  ["GPU", (pool) => [pool.gpu, h("small", {}, basisBadge(pool.basis), pool.phase !== "both" && ` ${pool.phase}`)], "text"],
+  ["GPU", (pool) => [pool.gpu, h("small", {}, basisBadge(pool.basis), pool.phase !== "both" && ` ${pool.phase}`, plan.models && ` ${pool.model}`)], "text"],
   ["Replicas", (pool) => (pool.spares ? noted(whole(pool.replicas), `with ${pool.spares} spare`) : whole(pool.replicas))],
   ["GPUs each", (pool) => noted(pool.gpus_per_replica, [...["tp", "pp", "dp"].filter((way) => pool[way] > 1).map((way) => `${way} ${pool[way]}`), pool.dtype].join(", "))],
   ["Cost an hour", (pool) => noted(dollars(pool.usd_per_hour), `${dollars(pool.price.usd_per_gpu_hour)} a GPU`)],

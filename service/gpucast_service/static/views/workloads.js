@@ -27,10 +27,10 @@ async function compare(columns, values, signal, typed) {
   return comparison(entries, columns, lead, values.gpu, { ...workload, slo });
 }
 
-/** An LLM's own fields. Those in `sized` are chosen for each GPU if they are left empty. */
-const llmFields = (schema, main, sized, without = []) =>
+/** An LLM's own fields. Those in `sized` are chosen for each GPU if they are left empty, unless `fixing`. */
+const llmFields = (schema, main, sized, fixing, without = []) =>
   fieldsOf({ ...schema, required: schema.required.filter((name) => !sized.includes(name)) }, main, ["model", "usd_per_gpu_hour", ...without])
-    .map((field) => (sized.includes(field.name) ? { ...field, default: "sized for you" } : field))
+    .map((field) => (sized.includes(field.name) ? { ...field, default: "sized for you", description: `${field.description} ${fixing}` } : field))
     .sort((one, other) => one.more - other.more || (one.more && sized.includes(other.name) - sized.includes(one.name)));
 const SIZING = { ...COMMON, action: "Size it", waiting: "Sizing it on each GPU…" };
 
@@ -45,7 +45,8 @@ export const serving = {
   fields({ load }, { ops, models }) {
     const [own, others] = load === "rate" ? ["rate_rps", "concurrency"] : ["concurrency", "rate_rps"];
     const [input, output, amount, ...rest] =
-      llmFields(ops.get("llm_inference"), [own, "dtype", "backend", "tp"], ["tp", "pp", "dp", "ep", "replicas"], [others]);
+      llmFields(ops.get("llm_inference"), [own, "dtype", "backend", "tp"], ["tp", "pp", "dp", "ep", "replicas"],
+        "With a tp, nothing is sized.", [others]);
     return [
       modelField(models),
       input,
@@ -76,7 +77,7 @@ export const training = {
     modelField(models),
     numberField("slo.deadline_days", "Deadline, days", "The longest that the whole run may take.", { placeholder: "none" }),
     ...llmFields(ops.get("llm_training"), ["train_tokens", "global_batch", "gpus", "dtype", "lora_rank", "framework", "tp"],
-      ["gpus", "tp", "pp", "cp", "ep", "zero", "recompute", "micro_batch"]),
+      ["gpus", "tp", "pp", "cp", "ep", "zero", "recompute", "micro_batch"], "With the GPUs and any of their layout, nothing is sized."),
     CANDIDATES,
     PRICES,
   ],
