@@ -19,7 +19,7 @@ LEAST_CORRECTION = 0.85
 # A pool that adds less than this share of a fleet's capacity is a sliver.
 _LEAST_CAPACITY_SHARE = 0.1
 # A type of GPU that the formulas make this many times as dear as another is not replayed alone.
-_HOPELESS = 2
+_HOPELESS = 1.5
 # A mix is sized by replay afterwards, so the correction to its formulas need not be nearer than this.
 _ROUGHLY = 0.1
 
