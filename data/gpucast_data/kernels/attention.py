@@ -40,6 +40,8 @@ from gpucast_data.kernels.sequences import (
 )
 from gpucast_data.schema.notices import Notice
 
+ATTENTION_BACKWARD = 2.5
+"""Against the forward pass: flash attention's backward pass has five products for its two."""
 _PATTERNS = ("dense", "strided", "neighbourhood", "block_sparse")
 # What a key from the paged cache costs a chunk, beside one of its own. Fitted to Frontier's chunks.
 _CACHED_KEY_COST = 1.15

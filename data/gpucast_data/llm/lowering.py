@@ -97,14 +97,14 @@ class Layout:
         return Call(kernel, self.activation_dtype)
 
 
-def step_calls(layout: Layout, work: Sequence[Sequences], logit_rows: int | None = None) -> list[Call]:
-    """One pass of the whole model over ``work``. By default it makes logits once for each sequence."""
+def step_calls(layout: Layout, work: Sequence[Sequences]) -> list[Call]:
+    """One pass of the whole model over ``work``. It makes logits once for each sequence."""
     calls = [
         call._replace(count=call.count * group.count)
         for group in layout.model.groups
         for call in layer_calls(layout, group.layer, work)
     ]
-    rows = sum(part.batch for part in work) if logit_rows is None else logit_rows
+    rows = sum(part.batch for part in work)
     return merged([*calls, *head_calls(layout, rows)] if rows else calls)
 
 

@@ -100,16 +100,14 @@ def log_bundle(destination: Destination, folder: Path) -> LoggedRun:
     return LoggedRun(run_id, f"models:/{destination.model_name}/{registered.version}")
 
 
-def log_calibration(
-    bundle: Bundle, base_version: str, improvements: Sequence[Improvement], tracking_uri: str | None = None
-) -> str | None:
+def log_calibration(bundle: Bundle, base_version: str, improvements: Sequence[Improvement]) -> str | None:
     """Log what a calibration gained as one run, and give its id. None where MLflow is not installed.
 
     The bundle holds the user's measurements, so it is not uploaded. `gpucast promote` registers one.
     """
     if not find_spec("mlflow"):
         return None
-    destination = prepare_destination(Store.named(tracking_uri), DEFAULT_MODEL_NAME)
+    destination = prepare_destination(Store.named(None), DEFAULT_MODEL_NAME)
     with connected(destination.store, "log to MLflow") as client:
         import mlflow
 

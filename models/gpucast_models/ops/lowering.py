@@ -6,7 +6,7 @@ from functools import singledispatch
 from gpucast_data.dtypes import DTYPES
 from gpucast_data.gpus import Gpu
 from gpucast_data.gpus.fp64 import fp64_slowdown
-from gpucast_data.kernels.attention import Attention
+from gpucast_data.kernels.attention import ATTENTION_BACKWARD, Attention
 from gpucast_data.kernels.base import FLOPS_PER_FMA, Call, Hardware
 from gpucast_data.kernels.collective import Collective
 from gpucast_data.kernels.conv import Conv
@@ -23,8 +23,6 @@ _STREAM_DTYPE, _STREAM_BYTES = "fp32", 4
 # Loads, addresses and stalls take the rest of the cycles.
 _ISSUE_SHARE = 0.6
 _FEW_COLUMNS, _HALVES = 8, ("bf16", "fp16")
-# The backward pass has five products to the forward's two, as it works out the scores again.
-_ATTENTION_BACKWARD = 2.5
 
 
 @singledispatch
@@ -112,7 +110,7 @@ def _attention(op: operations.FusedAttention, gpu: Gpu) -> list[Call]:
         causal=op.causal and op.kv_len >= op.q_len,
         kv_dtype="fp32" if dtype == "tf32" else dtype,
     )
-    return [Call(kernel, dtype, (_ATTENTION_BACKWARD if op.backward else 1) * fp64_slowdown(op.dtype, gpu))]
+    return [Call(kernel, dtype, (ATTENTION_BACKWARD if op.backward else 1) * fp64_slowdown(op.dtype, gpu))]
 
 
 @lower.register

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import cast
 
 from gpucast_data.dtypes import DTYPES
+from gpucast_data.kernels.attention import ATTENTION_BACKWARD
 from gpucast_data.kernels.base import Call
 from gpucast_data.kernels.collective import Collective
 from gpucast_data.kernels.elementwise import Elementwise
@@ -21,8 +22,6 @@ from gpucast_models.workloads.llm_training.plan import Held, TrainingPlan
 
 Work = tuple[str, Call]
 
-# Against the forward pass: flash attention's backward pass has five products for its two.
-_ATTENTION_BACKWARD = 2.5
 _POINTWISE_BACKWARD = 2
 _GRADIENT_BYTES = 4
 _BUCKET_BYTES = 2**29
@@ -59,7 +58,7 @@ def layer_work(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
 
 def attention_work(plan: TrainingPlan, layer: Layer) -> Iterator[Work]:
     job = plan.job
-    passes = 1 + (job.recompute != "none") + _ATTENTION_BACKWARD
+    passes = 1 + (job.recompute != "none") + ATTENTION_BACKWARD
     # Context parallelism deals out a sequence so that each GPU scores as many pairs.
     sequences = lowering.Sequences(job.micro_batch, job.seq_len, job.seq_len)
     for kernel, dtype, count in lowering.attention_calls(_layout(plan), layer, sequences):
