@@ -1,6 +1,7 @@
 """The base install does the main job outside the checkout, from a wheel and from a git URL."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import gpucast
+from tests.manual.pages import examples_on
 
 ROOT = Path(__file__).parent.parent
 GEMM = {"op": "gemm", "gpu": "h100-sxm", "m": 4096, "n": 14336, "k": 4096}
@@ -72,7 +74,10 @@ def test_the_base_install_predicts(source, package, tmp_path):
     from_cli = run(command, "predict", "--input", "-", "--json", cwd=tmp_path, stdin=query)
     over_http = run(python, "-c", OVER_HTTP_AND_IN_BULK, query, cwd=tmp_path)
     assert json.loads(from_cli) == json.loads(over_http) == gpucast.predict(GEMM)
-    assert "predict" in run(command, "--help", cwd=tmp_path)
+    shutil.copytree(source / "examples", tmp_path / "examples")
+    for example in examples_on("README.md"):
+        if example.shown_output and "torch" not in example.text:
+            assert run(command, *shlex.split(example.text)[1:], cwd=tmp_path).startswith(example.shown_output)
 
 
 def test_constraints_pin_every_dependency_without_addresses():

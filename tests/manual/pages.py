@@ -31,7 +31,7 @@ def examples_on(page):
         if language == "python" and not re.match(r"# \S+\.py\b", text):
             yield Example(text, is_python=True)
         elif language == "console":
-            for command, output in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text, re.MULTILINE):
+            for command, output in re.findall(r"^\$ (.*)\n((?:(?!\$).*\n)*)", text, re.MULTILINE):
                 yield Example(command, shown_output=output)
         elif language == "sh" or (language == "text" and text.startswith("gpucast ")):
             yield from map(Example, _commands(text))

@@ -7,12 +7,12 @@ import pytest
 
 from gpucast_data.kernels import KERNELS
 from gpucast_models.workloads.registry import OPS
-from tests.manual.pages import PAGES, ROOT, blocks, text_of
+from tests.manual.pages import PAGES, ROOT, text_of
 
 
-def test_the_readme_shows_a_real_answer(cli):
+def test_the_demo_answers(cli):
     [line] = re.findall(r"/gpucast (predict .*)", text_of("Makefile"))
-    assert cli(*line.split()).out.startswith(blocks("README.md", "text")[0])
+    assert cli(*line.split()).out.startswith("gemm on h100-sxm")
 
 
 @pytest.mark.parametrize("page", PAGES)
