@@ -139,11 +139,16 @@ def _formula(runs: Sequence[Prepared]) -> Formula:
     return lambda shifts: dict(zip(READINGS, sample.predicted(shifted(logs, shifts)), strict=True))
 
 
-_HOST_AND_QUEUE = "step_ms sequence_ms layer_ms launch_ms request_ms contention_ms waited_steps collisions"
+_HOST_AND_QUEUE = (
+    "step_ms sequence_ms layer_ms routing_ms exchange_ms launch_ms request_ms contention_ms waited_steps "
+    "collisions admission_ms"
+)
 _RUNTIME = Target(
     noise={"tpot_ms": 0.02, "runtime_ms": 0.04, "output_tokens_per_s": 0.06, "ttft_ms": 0.12},
     spreads=dict.fromkeys(("overall", "opening_queue", *KERNEL_FACTORS), 0.12)
-    | dict.fromkeys(_HOST_AND_QUEUE.split(), 0.55),
+    | dict.fromkeys(_HOST_AND_QUEUE.split(), 0.55)
+    # A short benchmark's cold start can take seconds, and must not be taken for the steady state's.
+    | {"cold_ms": 2.0},
 )
 _POWER = Target(noise={"power_w": 0.02}, spreads=dict.fromkeys(POWER_FACTORS, 0.3))
 CALIBRATOR = Calibrator(cost=_cost, targets={"runtime": _RUNTIME, "power": _POWER}, formula=_formula)

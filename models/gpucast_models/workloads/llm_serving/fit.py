@@ -57,12 +57,14 @@ class TrainingSet:
     @classmethod
     def of(cls, predictor: KernelPredictor, overheads: Overheads, runs: Sequence[PublicRun]) -> Self:
         blank, runs = replace(_BLANK, overheads=overheads), _with_configs(runs)
-        sample = Sample.of([prepare(predictor, blank, each.run) for each in runs])
+        prepared = [prepare(predictor, blank, each.run) for each in runs]
+        sample = Sample.of(prepared)
         to_learn = np.transpose([_readings_to_learn(each) for each in runs])
         sample = replace(sample, measured=np.where(to_learn, sample.measured, np.nan))
         rows = pd.DataFrame(sample.identities).assign(
             source=[each.source for each in runs],
             lab=[SHARED_LABS.get(each.source, each.source) for each in runs],
+            has_experts=[bool(each.deployment.model.experts) for each in prepared],
             is_learned=to_learn.any(axis=0),
             is_faulty=[bool(each.set_aside and each.set_aside.is_faulty) for each in runs],
             slices=[slices_of(each.run, who) for each, who in zip(runs, sample.identities, strict=True)],
@@ -124,6 +126,8 @@ def fit(paths: Sequence[Path], predictor: KernelPredictor) -> Part | None:
     scores = {
         "unseen_groups": scores_of(by_group, by_lab),
         "unseen_lab": scores_of(by_lab[is_timed], by_lab[is_timed]),
+        "by_gpu": scores_of(by_lab, by_lab, ["gpu"]),
+        "by_gpu_split": "unseen_lab",
         "memory": memory_scores,
         "rows": {source: {"rows": count, "answered": answered[source]} for source, count in offered.items()},
     }

@@ -32,9 +32,10 @@ _SMALL_KERNELS = "pointwise layer_ms routing_ms"
 # These are held closer than the host's times, or one lab's old release would slow every short step.
 _EVERY_STEP = f"{_SMALL_KERNELS} step_ms exchange_ms"
 _HOST = (
-    "sampling imbalance sequence_ms static_sequence_ms static_split_ms launch_ms request_ms contention_ms "
+    "sampling imbalance sequence_ms launch_ms request_ms contention_ms "
     "prompt_token_ms collisions lockstep_collisions admission_ms"
 )
+_STATIC = "static_sequence_ms static_split_ms"
 _POWER = " ".join(POWER_FACTORS)
 _OF_A_MODEL = _each("small_experts large_experts", 0.1) | _each("layer_ms routing_ms", 0.4)
 
@@ -42,13 +43,18 @@ _TIME_LEVELS = (
     _Level(
         (),
         _each(_KERNELS, 0.12)
-        | _each(_HOST, 0.7)
-        | _each(_EVERY_STEP, 0.3)
+        | _each(_HOST, 0.42)
+        | _each(_STATIC, 0.7)
+        | _each(_EVERY_STEP, 0.18)
         | _each("all_to_all waited_steps opening_queue", 0.2),
     ),
     _Level(
         ("backend",),
-        _each(_KERNELS, 0.07) | _each(_HOST, 0.5) | _each(_EVERY_STEP, 0.3) | {"waited_steps": 0.2},
+        _each(_KERNELS, 0.07)
+        | _each(_HOST, 0.3)
+        | _each(_STATIC, 0.5)
+        | _each(_EVERY_STEP, 0.18)
+        | {"waited_steps": 0.2},
     ),
     # A quantised GEMM was timed with a pass over its activations, which engines fuse to different degrees.
     _Level(

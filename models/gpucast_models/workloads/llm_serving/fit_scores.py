@@ -1,7 +1,8 @@
 """Score held-out runs by the answers that users get, and set the intervals from those errors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from gpucast_models.stats.errors import ErrorSummary, log_errors, rounded, summa
 from gpucast_models.stats.holdout import splits
 from gpucast_models.stats.intervals import Interval, conformal
 from gpucast_models.workloads.llm_serving.deployment import Deployment
-from gpucast_models.workloads.llm_serving.learned import Identity, LearnedServing
+from gpucast_models.workloads.llm_serving.learned import Identity, LearnedServing, interval_key
 from gpucast_models.workloads.llm_serving.serving import serve
 
 SCORED = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "power_w")
@@ -36,7 +37,8 @@ def errors_of(predictor: KernelPredictor, learned: LearnedServing, run: Run) -> 
     """For each of COLUMNS. A refused run is wholly wrong."""
     measured = np.array([run.readings.get(name, np.nan) for name in SCORED])
     asked = parse_as("llm_inference", LlmInference, run.query)
-    learned = replace(learned, intervals={**learned.intervals, **dict.fromkeys(SCORED, Interval(0, 0))})
+    points = {interval_key(*kind): Interval(0, 0) for kind in product(SCORED, (False, True))}
+    learned = replace(learned, intervals={**learned.intervals, **points})
     try:
         served = serve(Deployment(predictor, asked.gpu, asked.workload, learned, ran=True), asked.workload)
     except InputError:
@@ -61,16 +63,28 @@ def slices_of(run: Run, who: Identity) -> tuple[str, ...]:
 
 
 def intervals_of(errors: pd.DataFrame) -> dict[str, Interval]:
-    sound = errors[~errors["is_faulty"]]
-    return {name: conformal(sound[f"{name} beyond"], sound["group"]) for name in SCORED}
+    """Labs are so few that the side on which they fell says little about the next one."""
+    found = {}
+    for name, has_experts in product(SCORED, (False, True)):
+        rows = errors[~errors["is_faulty"] & (errors["has_experts"] == has_experts)]
+        found[interval_key(name, has_experts)] = conformal(
+            rows[f"{name} beyond"], rows["group"], symmetric=True
+        )
+    return found
 
 
-def scores_of(errors: pd.DataFrame, by_lab: pd.DataFrame) -> dict[str, dict[str, ServingScore]]:
+def scores_of(
+    errors: pd.DataFrame, by_lab: pd.DataFrame, by: Sequence[str] = ("source", "slices")
+) -> dict[str, dict[str, ServingScore]]:
     """A row's coverage is by the interval that the other folds of ``by_lab`` set."""
     covered = pd.DataFrame(False, index=errors.index, columns=SCORED)
     for kept, out in splits(by_lab["fold"]):
-        for name, interval in intervals_of(by_lab[kept]).items():
-            covered.loc[out, name] = interval.covers(errors[f"{name} beyond"][out])
+        intervals = intervals_of(by_lab[kept])
+        for name, has_experts in product(SCORED, (False, True)):
+            rows = out & (errors["has_experts"] == has_experts)
+            covered.loc[rows, name] = intervals[interval_key(name, has_experts)].covers(
+                errors[f"{name} beyond"][rows]
+            )
     return {
         name: {
             title: {
@@ -79,17 +93,17 @@ def scores_of(errors: pd.DataFrame, by_lab: pd.DataFrame) -> dict[str, dict[str,
                 **summarise(part[name]),
                 "coverage": rounded(covered[name][part.index].mean()),
             }
-            for title, part in _parts(errors.dropna(subset=name))
+            for title, part in _parts(errors.dropna(subset=name), by)
         }
         for name in SCORED
         if errors[name].count()
     }
 
 
-def _parts(errors: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+def _parts(errors: pd.DataFrame, by: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
     sound = errors[~errors["is_faulty"]]
     yield "all", sound
-    for title, part in (*sound.groupby("source"), *sound.explode("slices").groupby("slices")):
-        yield str(title), part
-    if len(sound) < len(errors):
+    for column in by:
+        yield from ((str(title), part) for title, part in sound.explode(column).groupby(column))
+    if len(sound) < len(errors) and "source" in by:
         yield "with the faulty runs", errors

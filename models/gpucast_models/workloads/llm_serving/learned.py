@@ -71,6 +71,11 @@ class LearnedServing:
         }
 
 
+def interval_key(reading: str, has_experts: bool) -> str:
+    """Models with experts are further off, and have intervals of their own."""
+    return f"{reading} with experts" if has_experts else reading
+
+
 def engine_of(logs: Floats) -> Engine:
     """``logs`` has an Engine's numbers along its first axis."""
     return Engine._make(np.exp(logs))

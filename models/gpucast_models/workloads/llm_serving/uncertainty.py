@@ -14,7 +14,7 @@ from gpucast_models.stats.arrays import Floats
 from gpucast_models.stats.intervals import Interval
 from gpucast_models.workloads.corrections import LocalCorrections
 from gpucast_models.workloads.llm.precision import is_unpacked
-from gpucast_models.workloads.llm_serving.learned import LearnedServing
+from gpucast_models.workloads.llm_serving.learned import LearnedServing, interval_key
 from gpucast_models.workloads.llm_serving.tables import COMMUNICATION, PARTS, Column
 
 # How far an interval's ends move out, as logarithms that add in quadrature. These are judgements.
@@ -86,7 +86,8 @@ def trust_in(
     intervals = {}
     for name in _ESTIMATES:
         unread = _UNMEASURED_KERNELS * (name == "power_w" and not has_runs["power"])
-        interval = learned.intervals[name].widened(unread, *(doubt for doubt, _ in doubts))
+        interval = learned.intervals[interval_key(name, bool(setup.model.experts))]
+        interval = interval.widened(unread, *(doubt for doubt, _ in doubts))
         if setup.model.experts and name in _SLOW_ENDS:
             slower = interval.widened(_REAL_ROUTING_ACROSS_GPUS if server.ep > 1 else _REAL_ROUTING)
             interval = interval._replace(**{_SLOW_ENDS[name]: getattr(slower, _SLOW_ENDS[name])})
