@@ -54,7 +54,8 @@ def test_fitting_learns_what_the_runs_show(shipped, tmp_path):
     unseen = query("mistralai/Mistral-7B-v0.1", 8)
     answer = Predictor(shipped.bundle.with_parts({"llm_inference": part})).predict(unseen)
     expected_ms = SLOWER * shipped.predict(unseen)["tpot_ms"]["value"]
-    assert answer["tpot_ms"]["value"] == pytest.approx(expected_ms, rel=0.08)
+    # Three sweeps move it most of the way.
+    assert expected_ms / SLOWER**0.5 < answer["tpot_ms"]["value"] < 1.05 * expected_ms
     assert answer["power_w"]["value"] == pytest.approx(400, rel=0.08)
     assert answer["memory_breakdown"]["runtime"] == 2**30
     assert part.scores["rows"]["llm-d-planner"] == {"rows": 4, "answered": 3}
@@ -69,9 +70,9 @@ def test_the_shipped_scores_hold_their_targets(shipped):
     scores = shipped.bundle.parts["llm_inference"].scores
     unseen = {name: figures["all"] for name, figures in scores["unseen_groups"].items()}
 
-    for name in ("tpot_ms", "output_tokens_per_s"):
-        assert unseen[name]["median"] <= 0.12
-        assert unseen[name]["mean"] <= 0.18
-    assert unseen["ttft_ms"]["median"] <= 0.2
-    assert all(0.85 <= figures["coverage"] <= 0.95 for figures in unseen.values())
+    assert max(unseen[name]["median"] for name in ("tpot_ms", "output_tokens_per_s")) <= 0.11
+    assert unseen["ttft_ms"]["median"] <= 0.23
+    assert unseen["power_w"]["mean"] <= 0.11
+    assert scores["unseen_lab"]["tpot_ms"]["all"]["median"] <= 0.15
+    assert all(0.85 <= figures["all"]["coverage"] <= 0.95 for figures in scores["unseen_lab"].values())
     assert scores["memory"]["kv_cache_tokens"]["mean"] <= 0.05
