@@ -29,8 +29,9 @@ SOURCES = {
     "inferencemax": "InferenceMAX",
     "inferencex": "InferenceX",
     "pipeweave": "PipeWeave",
-    "llm-inference-bench": "LLM-Inference-Bench",
-    "tensorrt-llm": "TensorRT-LLM",
+    "cloudrift": "CloudRift",
+    "gpustack": "GPUStack",
+    "llm-d": "llm-d",
     "llm-foundry": "llm-foundry",
     "megatron-bridge": "Megatron-Bridge",
     "torchtitan": "torchtitan",
@@ -88,9 +89,13 @@ def stored_scores(bundle):
     )
     counted = ERRORS | {"rows": "rows"}
     for reading, title in SERVING_READINGS.items():
-        by_source = serving["unseen_groups"][reading]
-        for source in by_source if len(by_source) > 2 else ["all"]:
-            yield ("Serving", "", title, SOURCES.get(source, title)), by_source[source], counted
+        for key, scores in serving["unseen_groups"][reading].items():
+            if reading == "tpot_ms" or key in ("all", "with the faulty runs"):
+                name = title if key == "all" else SOURCES.get(key, key[0].upper() + key[1:])
+                place = ("Serving", "", title, name)
+                yield place, scores, {"rows": "rows", "unseen group, median": "median", "its mean": "mean"}
+                if reading in serving["unseen_lab"]:
+                    yield place, serving["unseen_lab"][reading][key], counted
     for reading, title in TRAINING_READINGS.items():
         for scores in training[reading]:
             yield ("LLM training", "", "", f"{title}, {SOURCES[scores['source']]}"), scores, counted
