@@ -105,7 +105,7 @@ class Mixer:
         return False
 
     def sized(self, pools: Sequence[Pool], ceiling: float, proven: bool) -> list[Pool] | None:
-        """A Candidate: the pools, each grown until it lets no more miss than its part of the allowance."""
+        """A Candidate: the pools, each sized to let no more miss than its part of the allowance."""
         sizes, found = (
             self.sizes,
             [replace(it, replicas=max(it.replicas, self.sizes.least(it))) for it in pools],
@@ -118,7 +118,7 @@ class Mixer:
             pool, rest = found[at], sum(pools[later].share for later in waiting[turn:])
             most = sizes.most(pool, ceiling - sizes.cost(found[:at] + found[at + 1 :]))
             allowed = unavoidable[at] + spare * pool.share / rest
-            if (sized := sizes.sizer.sized(pool, allowed, pool.replicas, most, proven=proven)) is None:
+            if (sized := sizes.sizer.sized(pool, allowed, sizes.least(pool), most, proven=proven)) is None:
                 return None
             found[at] = sized
             spare -= sizes.sizer.misses(sized, proven=proven) - unavoidable[at]

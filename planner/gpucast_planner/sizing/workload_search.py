@@ -97,7 +97,7 @@ class WorkloadSearch:
         return (partial(mixer.sized, pools) for pools in sorted(found, key=found.__getitem__))
 
     def _solved(self, gpus: Collection[str]) -> Iterator[list[Pool]]:
-        """The solver's mixes of these types that are expected to beat their plain pools."""
+        """The solver's mixes of these types that could beat their plain pools. Replay may shrink them."""
         mixer, sizes = self.mixer, self.sizes
         own = mixer.plain_cost(gpus)
         options = mixer.options(gpus, own)
@@ -109,6 +109,6 @@ class WorkloadSearch:
             if (
                 len(pools) > 1
                 and not mixer.has_sliver(pools)
-                and sizes.cost(pools) < (1 - doubt_of(pools)) * own
+                and sizes.cost(pools) < (1 - doubt_of(pools) / 2) * own
             ):
                 yield pools
