@@ -82,4 +82,4 @@ def _server(checkpoint: str, gpu: str, backend: str, command: str) -> dict[str, 
 def _load(row: Columns) -> dict[str, object]:
     """With no limit on concurrency, all the requests were sent at once."""
     clients = min(row.get("concurrency", row["requests"]), row["requests"])
-    return closed_loop(row | {"concurrency": clients}, row["requests"] / clients)
+    return closed_loop({**row, "concurrency": clients}, row["requests"] / clients)

@@ -53,7 +53,7 @@ def serving_rows(paths: Sequence[Path]) -> Iterator[PublicRun | LeftOut]:
 def _nvidia_run(row: Columns) -> PublicRun:
     query = server_query(row["model"], row["gpu"], row["framework"])
     query |= {name: row.get(name) for name in ("dtype", "kv_dtype", "tp", "pp", "ep")}
-    query |= closed_loop(row | {"concurrency": _SATURATING_CLIENTS} if row["mode"] == "saturated" else row)
+    query |= closed_loop({**row, "concurrency": _SATURATING_CLIENTS} if row["mode"] == "saturated" else row)
     query |= {
         "batching": "static" if row["mode"] == "static_batch" else "continuous",
         "equal_lengths": row["source"] == "aiconfigurator",

@@ -38,7 +38,7 @@ def _data_parallel(row: Columns) -> PublicRun:
         split = {"tp": 1, "dp": ep, "ep": ep}
     else:
         rule = ""
-    return _silicon_run(row | {"model_path": row["base"]}, split, row["concurrency"], rule)
+    return _silicon_run({**row, "model_path": row["base"]}, split, row["concurrency"], rule)
 
 
 def _split(row: Columns) -> PublicRun | LeftOut:
@@ -65,7 +65,7 @@ def _silicon_run(row: Columns, split: Columns, clients: float, rule: str = "") -
     is_nvidias = "Qwen" in model
     scale = 1 if is_nvidias else _MEAN_OF_NOMINAL
     load = {"input_tokens": row["isl"] * scale, "output_tokens": row["osl"] * scale, "concurrency": clients}
-    query = server_query(model, row["system"], backend) | split | closed_loop(load)
+    query = server_query(model, row["system"], backend) | dict(split) | closed_loop(load)
     # Upstream calls every 4-bit format nvfp4, gpt-oss's too.
     query |= {"dtype": "mxfp4" if "gpt-oss" in model else dtype, "equal_lengths": is_nvidias}
     source = "aiconfigurator" if is_nvidias else "inferencex"
@@ -82,4 +82,4 @@ def _llmd(row: Columns) -> PublicRun:
     else:
         query["replicas"], query["tp"] = map(int, re.findall(r"\d+", row["configuration"]))
     rate = row["requests_per_s"] * row["output_tokens"]
-    return PublicRun("llm-d", Run(query, timings(row | {"output_tokens_per_s": rate})))
+    return PublicRun("llm-d", Run(query, timings({**row, "output_tokens_per_s": rate})))

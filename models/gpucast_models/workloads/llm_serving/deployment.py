@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucast_data.engines import PROFILES
-from gpucast_data.engines.profile import LaunchSettings, Limits, Phase, Setup
+from gpucast_data.engines.profile import LaunchSettings, Limits, Setup
 from gpucast_data.gpus import Gpu
 from gpucast_data.kernels.base import Value
 from gpucast_data.kernels.collective import DEFAULT_NETWORK_GBPS
@@ -19,6 +19,7 @@ from gpucast_data.schema.errors import InputError
 from gpucast_data.schema.notices import Notice
 from gpucast_data.workloads.cluster import linked_gpus, spans_a_rack
 from gpucast_data.workloads.llm_inference import LlmInference, LlmPools, LlmServer
+from gpucast_data.workloads.prefill_pool import Phase
 from gpucast_models.bundle.family import gpu_key
 from gpucast_models.kernels.device import Device
 from gpucast_models.kernels.predictor import KernelPredictor, check_cap

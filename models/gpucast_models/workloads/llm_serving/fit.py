@@ -65,9 +65,9 @@ class TrainingSet:
             source=[each.source for each in runs],
             lab=[SHARED_LABS.get(each.source, each.source) for each in runs],
             has_experts=[bool(each.deployment.model.experts) for each in prepared],
-            is_learned=to_learn.any(axis=0),
+            is_learned=[any(readings) for readings in to_learn.T],
             is_faulty=[bool(each.set_aside and each.set_aside.is_faulty) for each in runs],
-            slices=[slices_of(each.run, who) for each, who in zip(runs, sample.identities, strict=True)],
+            slices=pd.Series(map(slices_of, (each.run for each in runs), sample.identities)),
         )
         rows["group"] = rows["model"] + " " + rows["gpu"]
         # Groups are dealt to the folds by size, so that every fold has large and small ones.

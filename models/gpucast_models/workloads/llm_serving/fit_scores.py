@@ -45,8 +45,8 @@ def errors_of(predictor: KernelPredictor, learned: LearnedServing, run: Run) -> 
         return np.tile(0 * measured + _REFUSED, 2)
     errors = log_errors([getattr(served, name) for name in SCORED], measured)
     doubts = served.deployment.trust(served.screen.steps, served.screen.timed.steps).intervals
-    low, high = np.transpose([doubts[name] for name in SCORED])
-    beyond = np.sign(errors) * np.sqrt(np.maximum(errors**2 - np.where(errors > 0, high, low) ** 2, 0))
+    doubt = np.array([doubts[name][int(error > 0)] for name, error in zip(SCORED, errors, strict=True)])
+    beyond = np.sign(errors) * np.sqrt(np.maximum(errors**2 - doubt**2, 0))
     return np.concatenate([errors, beyond])
 
 

@@ -197,7 +197,7 @@ class Tables:
     def _cached_rows(self, nodes: list[tuple[int, ...]]) -> Floats:
         alone = [(new, 0) for new, _ in nodes]
         after, without = np.split(self._rows(self._chunk, [*nodes, *alone]), 2)
-        return np.maximum(after - without, 0)  # type: ignore[no-any-return]
+        return np.maximum(after - without, 0)
 
     def _attention(self, work: Sequences, column: Column) -> list[_Placed]:
         calls = self._layers(lambda layer: lowering.attention_calls(self._layout, layer, work))
