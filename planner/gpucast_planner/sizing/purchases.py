@@ -1,4 +1,8 @@
-"""Buying and renting servers over some quarters: what each kind offers, and the cheapest purchase."""
+"""Buying and renting servers over some quarters: what each kind offers, and the cheapest purchase.
+
+A bought server is paid for again when its life ends. No kind is bought only as a spare, and a replica's
+``tp`` stays inside a server.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -2,6 +2,9 @@
 
 A mix or a split is held against the plain pools of its own types of GPU, never of others. So what can be
 chosen among some candidates can be among more, and more candidates never cost more.
+
+Steady traffic must hold under three seeds. A mix has no pool under a tenth of its capacity that the others
+could stand in for. HiGHS proposes mixes of up to two types, or more where limits bind.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Request traces: Azure's, BurstGPT's and Mooncake's as they are, or a user's own table or JSON log."""
+"""Request traces: Azure's, BurstGPT's and Mooncake's as they are, or a user's own table or JSON log.
+
+Cached and reasoning tokens are added to a length only where the provider counts them apart. Up to 1% of rows
+at each end are left out if they are far from the rest, and so are rows with no lengths.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""The answer to ``op: mlir``."""
+"""The answer to ``op: mlir``.
+
+``matmul_flops`` counts trips, calls and padding taps, but not the zeros that a transposed convolution puts
+between pixels. A transcendental function is no FLOP. ``dtype`` is that of the products that take the most
+time.
+"""
 
 from typing import Annotated
 
