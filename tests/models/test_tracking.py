@@ -167,7 +167,7 @@ def test_logged_code_is_not_run_and_damage_is_noticed(client, runs, folders, tmp
     assert bundle_at(f"runs:/{runs[1].run_id}/custom").version == load_bundle(folders[0]).version
     assert not (tmp_path / "ran").exists()
 
-    (model / "data/bundle/power.npz").write_bytes(b"")
+    (model / "data/bundle/gemm-bf16.npz").write_bytes(b"")
     client.log_artifacts(runs[1].run_id, str(model), "custom")
     with pytest.raises(InputError, match=r"bundle in runs:/\w+/custom is damaged"):
         bundle_at(f"runs:/{runs[1].run_id}/custom")
