@@ -176,6 +176,22 @@ def test_samples_share_their_prompt():
     assert sampled.output_tokens_per_s > 2 * apart.output_tokens_per_s
 
 
+def test_a_rare_request_is_as_fast_as_a_lone_client():
+    assert served(rate_rps=1e-4).ttft_ms == pytest.approx(served(concurrency=1).ttft_ms, rel=0.05)
+
+
+WIDE = {"model": "deepseek-ai/DeepSeek-V3", "dp": 64, "ep": 64}
+
+
+@pytest.mark.parametrize("rate_rps", [4, 6, 8, 10, 12])
+def test_a_wide_server_is_not_overloaded_far_below_its_capacity(rate_rps):
+    assert not served(**WIDE, rate_rps=rate_rps).overloaded
+
+
+def test_a_wide_server_past_its_capacity_is_answered():
+    assert served(**WIDE, rate_rps=400).overloaded
+
+
 def test_a_rate_has_no_opening_rush():
     with pytest.raises(InputError, match="goes with concurrency"):
         ask(rate_rps=5, requests_per_client=3)

@@ -271,9 +271,9 @@ class Deployment:
         """Whether a request of ``tokens`` is within the model's context."""
         return tokens <= (self.model.max_positions or math.inf)
 
-    def front_end_ms(self, input_tokens: Value) -> Value:
+    def front_end_ms(self, input_tokens: Value, company: Value = 1) -> Value:
         """What a request's TTFT has beside steps and queueing: HTTP, tokenising and hand-overs."""
-        return front_end_ms(self.engine_at(input_tokens, _FEW_REQUESTS), input_tokens)
+        return front_end_ms(self.engine_at(input_tokens, _FEW_REQUESTS), input_tokens, company)
 
     @cached_property
     def interval(self) -> Interval:

@@ -10,7 +10,7 @@ from gpucast_data.readers.traces.requests import Requests
 from gpucast_data.schema.errors import InputError
 from gpucast_data.workloads.llm_inference import LlmInference
 from gpucast_data.workloads.prefill_pool import Phase
-from gpucast_models.stats.arrays import Floats
+from gpucast_models.stats.arrays import Floats, Mask
 from gpucast_models.workloads.llm_serving.answer import LatencyPercentiles, ServingPercentiles
 from gpucast_models.workloads.llm_serving.deployment import Deployment
 from gpucast_models.workloads.llm_serving.loads import UsualRequest, engine_count, most_running
@@ -31,6 +31,8 @@ _USUAL_WORK, _MOST_WORK = 20_000, 400_000
 _CLOSED_REQUESTS, _OPEN_REQUESTS, _FEWEST_REQUESTS = 800, 4000, 100
 # In lifetimes of a request: how long an open loop settles, and how long it is then watched.
 _SETTLING_LIVES, _WATCHED_LIVES = 3, 8
+# Requests that take under so many times what the closed form expects are not piling up.
+_NEAR_SCREEN = 1.5
 # Clients beyond so many for each place only lengthen the queue.
 _CLIENTS_A_PLACE = 2
 # Benchmarks that vary their lengths draw them from 0.8 of the stated ones up to all.
@@ -80,6 +82,10 @@ class SimulatedLoad:
         settling = _SETTLING_LIVES * life + rate_rps * ramp_s(query) * 1.25
         watched = _WATCHED_LIVES * life + rate_rps * ramp_s(query)
         pools, share = self._part(settling + watched + life, slowdown)
+        if (settling + watched + life) * share * self._work_each + self._warming > _MOST_WORK:
+            # One server holds so many that a single lifetime shows enough. A full one settles sooner too.
+            watched -= (_WATCHED_LIVES - 1) * life
+            settling -= life * (life == self._places)
         first = math.ceil(settling * share) + self._warming
         last = first + max(math.ceil(watched * share), self._affordable(_OPEN_REQUESTS))
         count = self._checked(last + math.ceil(life * share))
@@ -88,7 +94,7 @@ class SimulatedLoad:
         start_s, end_s = np.array([first, last]) / (rate_rps * share)
         weights = 1.0 * ((requests.arrival_s >= start_s) & (requests.arrival_s < end_s))
         stretch = outcome.stretch(weights > 0)
-        overloaded = stretch > OVERLOAD
+        overloaded = stretch > OVERLOAD and not self._only_drifts(outcome, weights > 0, life)
         kept_rps = rate_rps / (stretch if overloaded else 1)
         counted_s = outcome.first_token_s[(weights > 0) & np.isfinite(outcome.finish_s)]
         window_s = np.quantile(counted_s, (0, 1)) if overloaded else np.array([start_s, end_s])
@@ -99,6 +105,16 @@ class SimulatedLoad:
             outputs = served * (1 - figures.refused_share)
         rate = float(kept_rps * query.samples * outputs)
         return replace(figures, output_tokens_per_s=rate, overloaded=overloaded, replayed_s=float(end_s))
+
+    def _only_drifts(self, outcome: ReplayOutcome, counted: Mask, expected_requests: float) -> bool:
+        """Where prompts slow all ranks' steps, TPOT wanders for minutes, though the load is held."""
+        counted = counted & np.isfinite(outcome.finish_s)
+        life_ms = 1000 * (outcome.finish_s - outcome.requests.arrival_s)[counted].mean()
+        return bool(
+            expected_requests < self._places / 2
+            and life_ms < _NEAR_SCREEN * self._screen.service_ms
+            and replace(outcome, finish_s=outcome.first_token_s).stretch(counted) <= OVERLOAD
+        )
 
     def _closed_loop(self, slowdown: float) -> LoadFigures:
         query, turns = self._query, self._query.turns

@@ -130,11 +130,13 @@ class Replay:
         each = _sample_by_sample(
             replace(requests, prefixes=None) if front.server.prefix_cache_hit_rate else requests
         )
-        self._steps_ahead = 0.0
+        self._steps_ahead = self._contention_s = 0.0
         if delay_ms is None:
             # Clients of a closed loop, from which this is learned, just miss a step, and wait for all of it.
             self._steps_ahead = max(float(servers.steps.engine.engine.waited_steps) - 1, 0)
             delay_ms = front.front_end_ms(requests.input_tokens) * (phase != "decode")
+            if not loop and phase != "decode":
+                self._contention_s = float(front.front_end_ms(1) - front.front_end_ms(1, company=0)) / 1000
         self._delay_s = delay_ms / 1000
         phases: list[Phase] = ["prefill", "decode"] if prefill else [phase]
         pools = [_pool(one, each, its) for one, its in zip(self._servers, phases, strict=True)]
@@ -154,7 +156,9 @@ class Replay:
             for pool, servers in zip(pools, self._servers, strict=True)
         )
         arrival_s, ledger = by_prompt(self.simulation.arrival_s)[:, 0], pools[-1].ledger
-        delay_s = self._delay_s + self._steps_ahead * by_prompt(ledger.met_step_s)[:, 0]
+        met_step_s = by_prompt(ledger.met_step_s)[:, 0]
+        # A request that finds its replica idle has the front end to itself.
+        delay_s = self._delay_s + np.where(met_step_s, self._steps_ahead * met_step_s, -self._contention_s)
         return kind(
             requests=replace(requests, arrival_s=arrival_s),
             first_token_s=by_prompt(ledger.first_token_s).max(axis=1) + delay_s,
