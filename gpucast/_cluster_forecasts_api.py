@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from gpucast._api import Model, _shipped
 from gpucast._cluster_api import ClusterArguments, cluster_from
+from gpucast._display import displayed
 
 if TYPE_CHECKING:
     from gpucast_planner.cluster.forecast_answers import Backtest, NextJobRequest, Whatif
@@ -34,7 +35,7 @@ def cluster_backtest(
     from gpucast_planner.cluster.forecast_options import BacktestOptions
 
     options = _checked(BacktestOptions, since=since, each_job=each_job)
-    return backtest(cluster_from(**cluster), options)
+    return displayed(backtest(cluster_from(**cluster), options))
 
 
 def cluster_whatif(
@@ -76,7 +77,7 @@ def cluster_whatif(
         profiles=profiles,
         growth_per_quarter=growth_per_quarter,
     )
-    return whatif(cluster_from(**cluster), options, (model or _shipped())._predictor)
+    return displayed(whatif(cluster_from(**cluster), options, (model or _shipped())._predictor))
 
 
 def cluster_slurm(
@@ -110,7 +111,7 @@ def cluster_slurm(
         max_time=max_time,
         gres_type=gres_type,
     )
-    return next_job_request(cluster_from(**cluster), options)
+    return displayed(next_job_request(cluster_from(**cluster), options))
 
 
 def _checked(kind: type[_Options], **given: object) -> _Options:

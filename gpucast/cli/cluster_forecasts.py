@@ -199,7 +199,8 @@ def _print_whatif(answer: Whatif) -> None:
 def _print_fidelity(fidelity: Fidelity, order: str) -> None:
     print(
         f"Replayed unchanged, in order of {order}, the cluster waits {fidelity['mean_wait_ratio']:.2f} times "
-        f"as long as it really did.\nThe replay is within a factor of two for "
+        "as long as it really did, with any wait counted as a minute at least.\n"
+        "The replay is within a factor of two for "
         f"{percent(fidelity['within_2x'])} of jobs, and for {percent(fidelity['within_2x_of_waiting'])} of "
         "those that waited over ten minutes.\n"
     )

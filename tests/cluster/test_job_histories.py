@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import random
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -128,6 +129,46 @@ def test_with_no_header_the_fields_are_ours_or_stated():
     assert list(history(row, sacct_format=swapped).jobs.user) == ["lab"]
     with pytest.raises(InputError, match="19 fields, and the rows have 18"):
         history(row, sacct_format=f"{swapped},Group")
+
+
+@pytest.mark.parametrize("title", ["", "GPU jobs, May 2026\n\n", "$ sacct -nP | tee jobs.txt\n"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%FT%T",
+        "%d/%m/%Y %T",
+        "%m/%d/%y %I:%M:%S %p",
+        "%d.%m.%Y %H:%M",
+        "%a %b %d %T %Y",
+        "%d-%b-%Y %T",
+        "%FT%T%z",
+    ],
+)
+def test_sacct_with_no_header_may_have_a_title_and_any_dates(title, spelling):
+    def respelled(found):
+        return datetime.fromisoformat(f"{found[0]}Z").strftime(spelling)
+
+    read = history(title + re.sub(r"2026-05-14T[\d:]+", respelled, ROWS))
+    assert (summary(read), read.bad_rows) == (EXPECTED, 0)
+    assert read.jobs.line.min() == title.count("\n") + 1
+
+
+def test_a_job_on_two_types_of_gpu_is_named():
+    read = history(SACCT.replace("gres/gpu:l40s=8,", "gres/gpu:l4=2,gres/gpu:l40s=6,"))
+    assert (read.jobs.gpu[0], read.jobs.gpus[0]) == ("l40s", 8)
+    assert any("1 job held GPUs of several types" in notice for notice in read.notices)
+
+
+def test_a_time_of_minus_one_is_never():
+    assert summary(history(TABLE.replace(":00,,,", ":00,-1,-1,"))) == IN_TABLE
+
+
+def test_a_job_is_forecast_though_its_outcome_cannot_be_read():
+    text = TABLE + "c,u1,2026-05-14 11:20:00,2026-05-14 11:20:00,,8,1,14400,COMPLETED,H100\n"
+    answer = gpucast.cluster_backtest(jobs=text.encode(), since="2026-05-14", each_job=True, hide_names=True)
+    assert [row["job"] for row in answer["forecasts"]] == ["a", "b", "c"]
+    assert (answer["scored_jobs"], history(text).bad_rows) == (1, 1)
+    assert "<table" in answer._repr_html_()
 
 
 def test_old_sacct_counts_gpus_in_gres():

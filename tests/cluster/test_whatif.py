@@ -179,3 +179,19 @@ def test_a_bad_change_is_named(field, value):
     with pytest.raises(gpucast.InputError) as refused:
         gpucast.cluster_whatif(jobs=IN_LINE, nodes=ONE_NODE, **{field: value})
     assert refused.value.field == field
+
+
+def test_a_plural_retires_its_type():
+    nodes = ONE_NODE + b"n2,v100-sxm-32gb,4\n"
+    assert gpucast.cluster_whatif(jobs=IN_LINE, nodes=nodes, retire="V100s")["after"]["gpus"] == 8
+
+
+def test_a_cap_leaves_out_gpus_of_unknown_type():
+    known, mixed = (
+        gpucast.cluster_whatif(jobs=IN_LINE, nodes=ONE_NODE + more, power_limit_w=250)
+        for more in (b"", b"n2,1g.10gb,7\n")
+    )
+    assert hours(mixed["after"]) == hours(known["after"]) > hours(known["before"])
+    assert any("leaves out 7 GPUs" in text for text in mixed["warnings"])
+    with pytest.raises(gpucast.InputError, match="needs the type"):
+        gpucast.cluster_whatif(jobs=IN_LINE.replace(b"a100-sxm-80gb", b""), power_limit_w=250)

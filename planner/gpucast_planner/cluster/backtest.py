@@ -27,7 +27,9 @@ _RECENT_JOBS = 20
 
 def backtest(cluster: Cluster, options: BacktestOptions, progress: Progress = silent) -> Backtest:
     history = cluster.jobs()
-    jobs = history.jobs
+    # Whether a job is forecast must not turn on what became of it.
+    bare = history.bare_requests[~history.bare_requests.job.isin(history.jobs.job)]
+    jobs = pd.concat([history.jobs, bare]).sort_values(["submit_s", "line"], ignore_index=True)
     if cluster.inventory:  # A job that names no limit has its partition's.
         most_s = jobs.queue.astype(str).map(dict(cluster.inventory.queue_limits_s)).astype(float)
         jobs = jobs.assign(limit_s=jobs.limit_s.where(jobs.limit_s > 0, most_s))

@@ -102,10 +102,8 @@ class JobSpeeds:
 
     def capped(self, kind: JobKind, on_gpu: str) -> Estimate:
         """From none at all to a large GEMM's slowdown, while the job keeps the GPU busy."""
-        if not self._cap_w:
+        if not self._cap_w or not (gpu := known_gpu(on_gpu)):
             return SAME
-        if not (gpu := known_gpu(on_gpu)):
-            raise InputError("gpu", "A power cap needs the type of every GPU. Give gpu.", "unknown_gpu")
         if on_gpu not in self._capped:
             self._capped[on_gpu] = self._gemm_slowdown(gpu)
         busy = 1 if kind.busy_percent < 0 else kind.busy_percent / 100

@@ -57,7 +57,8 @@ def changed(today: ReplayNodes, options: WhatifOptions) -> ReplayNodes:
     nodes, reduced, added = list(today.nodes), set(), []
     types = today.gpus_by_type()
     for count, name in map(_count_and_name, listed(options.retire)):
-        meant = types_meant(name, types)
+        # "V100s" is a GPU's name too, but not in a cluster that has none.
+        meant = types_meant(name, types) or types_meant(name.removesuffix("s"), types)
         if not meant:
             known = first_few(gpu or "GPUs of unknown type (give gpu)" for gpu in types)
             raise InputError("retire", f"The cluster has no {shown(name)}. It has {known}.", "unknown_gpu")

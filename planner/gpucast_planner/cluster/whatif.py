@@ -59,6 +59,7 @@ def whatif(
         cluster.inventory.nodes if cluster.inventory else nodes_at_peak(jobs, cluster.options.gpus_per_node)
     )
     future = changed(today, options)
+    uncapped = _of_uncapped(future) if options.power_limit_w else []
     speeds = JobSpeeds(predictor, options, future.gpus_by_type())
     as_it_is = _replay(jobs, today, None, "nodes")
     as_changed = _replay(with_demand(jobs, options.demand), future, speeds, "retire")
@@ -92,6 +93,7 @@ def whatif(
                 *_of_history(cluster, today, was),
                 *_of_change(will_be, after[0]),
                 *_of_unknown_types(today, future, speeds),
+                *uncapped,
                 *cluster.notices,
             ]
         ),
@@ -163,6 +165,15 @@ def _assumptions(options: WhatifOptions, future: ReplayNodes) -> Iterator[str]:
             "A cap slows a job by anything from nothing to what it does to a large GEMM. The job's measured "
             "power places it in that range, and without a reading it is halfway."
         )
+
+
+def _of_uncapped(future: ReplayNodes) -> list[Notice]:
+    types = future.gpus_by_type()
+    unknown = sum(count for gpu, count in types.items() if not known_gpu(gpu))
+    if unknown == types.total():
+        raise InputError("gpu", "A power cap needs the type of the GPUs. Give gpu.", "unknown_gpu")
+    text = f"The cap leaves out {counted(unknown, 'GPU')} of unknown type. Give gpu."
+    return [Notice("unknown_gpu", text)] * bool(unknown)
 
 
 def _of_fidelity(fidelity: Fidelity | None) -> Iterator[Notice]:

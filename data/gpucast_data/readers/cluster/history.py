@@ -37,6 +37,8 @@ class JobHistory:
     """Its dates had no zone and none was given, so they were read as UTC."""
     bad_rows: int
     notices: tuple[Notice, ...]
+    bare_requests: pd.DataFrame
+    """The rows left out of ``jobs`` for their start or end alone, without those. They can be forecast."""
 
     @property
     def has_waits(self) -> bool:

@@ -28,6 +28,7 @@ MAX_GPUS_OF_A_JOB = 1_000_000
 _TIMES = ("submit", "eligible", "start", "end")
 _RESOURCES = ("alloc_tres", "alloc_gres", "req_tres", "req_gres")
 _LABELS = ("user", "account", "queue", "qos", "name")
+_NEVER = ("-1", "-1.0", "0000-00-00 00:00:00")
 _DATE_BATCH_ROWS = 50_000
 # A spreadsheet's day for 1970.
 _SERIAL_1970 = 25_569
@@ -76,6 +77,7 @@ def history_of(given: JobCells, timezone: str | None, gpus_per_node: int | None)
             "priority": columns.numbers(rows.cells("priority"), given.separator),
         }
     )
+    has_request = rows.is_good.copy()
     rows.check_times(jobs)
     if not rows.is_good.any():
         raise _no_jobs(given.bad)
@@ -86,13 +88,16 @@ def history_of(given: JobCells, timezone: str | None, gpus_per_node: int | None)
     rows.refuse(is_runaway, "no end, over a day past the time limit")
     if not rows.is_good.any():
         raise _no_jobs(given.bad)
-    jobs = _each_run_once(jobs[rows.is_good].astype({"gpus": "int64", "nodes": "int64"}), given.notices)
+    has_request &= jobs.submit_s.between(jobs.submit_s[rows.is_good].min(), now_s + DAY_S).to_numpy()
+    sizes = {"gpus": "int64", "nodes": "int64"}
+    requests = jobs[has_request & ~rows.is_good].astype(sizes).assign(start_s=np.nan, end_s=np.nan)
+    jobs = _each_run_once(jobs[rows.is_good].astype(sizes), given.notices)
     if not jobs.gpus.any():
         text = "No job in the history has a GPU. Slurm records them only with AccountingStorageTRES=gres/gpu."
         given.notices.append(Notice("no_gpu_jobs", text))
     jobs = jobs.sort_values("submit_s", kind="stable", ignore_index=True)
     notices = (*given.bad.notices(), *given.notices)
-    return JobHistory(jobs, now_s, given.source, is_local, len(given.bad), notices)
+    return JobHistory(jobs, now_s, given.source, is_local, len(given.bad), notices, requests)
 
 
 def _no_jobs(bad: BadRows) -> InputError:
@@ -144,8 +149,8 @@ class _JobRows:
 
     def times(self, timezone: str | None) -> tuple[dict[str, Floats], bool]:
         """All columns are read together, as any of them may show whether the day or the month is first."""
-        written = {role: columns.without_blanks(self.cells(role)) for role in _TIMES}
-        cells = pa.concat_arrays(list(written.values()))
+        cells = columns.without_blanks(pa.concat_arrays([self.cells(role) for role in _TIMES]))
+        cells = pc.if_else(pc.is_in(cells, pa.array(_NEVER)), None, cells)
         seconds, is_local = np.full(len(cells), np.nan), False
         is_number = np.array(
             pc.match_substring_regex(cells, r"^[\d,' ]+([.,]\d+)?(?:[eE]\+?\d+)?$").fill_null(False)
@@ -223,7 +228,7 @@ class _JobRows:
             types = pc.coalesce(types, pa.array(names, pa.string()).take(places))
         if self._cells.keys() & set(_RESOURCES):
             gpus = np.nan_to_num(gpus)
-            self._note_shards()
+            self._note_odd_allocations()
         elif "gpus" not in self._cells:
             gpus = nodes * (gpus_per_node or USUAL_NODE)
             text = (
@@ -236,7 +241,13 @@ class _JobRows:
         nodes = np.where(nodes <= MAX_GPUS_OF_A_JOB, nodes, by_gpus).clip(1)
         return {"gpus": gpus, "nodes": nodes, "gpu": columns.categories(columns.without_blanks(types))}
 
-    def _note_shards(self) -> None:
+    def _note_odd_allocations(self) -> None:
+        mixed = pc.match_substring_regex(self.cells("alloc_tres"), "gres/gpu:.*gres/gpu:")
+        if count := pc.sum(mixed).as_py():
+            text = (
+                f"{counted(count, 'job')} held GPUs of several types. All count as the job's commonest type."
+            )
+            self._given.notices.append(Notice("gpu_assumed", text))
         if count := pc.sum(pc.match_substring_regex(self.cells("alloc_tres"), "gres/(shard|mps)")).as_py():
             text = f"{counted(count, 'job')} held shards or MPS shares, which are not counted as GPUs."
             self._given.notices.append(Notice("gpu_shared", text))

@@ -86,13 +86,14 @@ def read_cluster(
     if inventory:
         inventory = replace(inventory, nodes=namer.nodes(inventory.nodes))
     if history:
-        history = replace(history, jobs=namer.jobs(history.jobs))
-    if history and options.hide_names:
-        jobs = _without_names(history)
-        if samples and history.source == "pods":
-            hidden = dict(zip(history.jobs.job, jobs.job, strict=True))
-            samples = replace(samples, holders=[hidden.get(name, name) for name in samples.holders])
-        history = replace(history, jobs=jobs)
+        count = len(history.jobs)
+        jobs = named = namer.jobs(pd.concat([history.jobs, history.bare_requests], ignore_index=True))
+        if options.hide_names:
+            jobs = _without_names(replace(history, jobs=named))
+            if samples and history.source == "pods":
+                hidden = dict(zip(named.job, jobs.job, strict=True))
+                samples = replace(samples, holders=[hidden.get(name, name) for name in samples.holders])
+        history = replace(history, jobs=jobs.iloc[:count], bare_requests=jobs.iloc[count:])
     if samples:
         samples = replace(samples, devices=[it._replace(gpu=namer.name(it.gpu)) for it in samples.devices])
     notices = [notice for part in (history, inventory, metrics) if part for notice in part.notices]

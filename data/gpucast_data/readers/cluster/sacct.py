@@ -20,6 +20,7 @@ from gpucast_data.schema.notices import Notice
 _SAMPLE_LINES = 2000
 _HEADER_SEARCH_LINES = 100
 _MOST_SURPLUS_CELLS = 200
+_MOST_TITLE_CELLS = 3
 _FREE_TEXT = {
     "jobname",
     "comment",
@@ -36,7 +37,7 @@ _SACCT_ONLY = re.compile(r"\b(?:JobID|JobIDRaw|AllocTRES|AllocGRES)\b", re.IGNOR
 def sacct_cells(first: str, blocks: Iterator[str], stated: str | None) -> JobCells | None:
     """None if the text is not sacct's. ``stated`` are the fields of a file with no header."""
     lines = first.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-    separator = _separator(lines)
+    separator, first_row = _separator(lines)
     sample = [line for line in lines if separator in line]
     header = next((line for line in sample[:_HEADER_SEARCH_LINES] if _SACCT_ONLY.search(line)), "")
     notices, rows = [], [line.split(separator) for line in sample]
@@ -50,7 +51,7 @@ def sacct_cells(first: str, blocks: Iterator[str], stated: str | None) -> JobCel
             raise InputError(
                 "sacct_format", f"sacct_format has {len(fields)} fields, and the rows have {width}."
             )
-    elif any(map(is_job_row, rows[:1])):
+    elif first_row is not None:
         width = _usual_width(rows)
         fields = guessed_fields([row for row in rows if len(row) == width])
         taken = ", ".join(f"{at} {name}" for at, name in enumerate(fields, 1) if name)
@@ -61,6 +62,8 @@ def sacct_cells(first: str, blocks: Iterator[str], stated: str | None) -> JobCel
     else:
         return None
     bad, roles = BadRows("job history"), roles_of(filter(None, fields))
+    if first_row and not header:  # A title stands above the rows. Its lines stay, empty, to be counted.
+        first = "\n" * first_row + first.split("\n", first_row)[-1]
     splitter = _Splitter(fields, roles, separator, header, bad)
     return JobCells(
         source="sacct",
@@ -72,13 +75,20 @@ def sacct_cells(first: str, blocks: Iterator[str], stated: str | None) -> JobCel
     )
 
 
-def _separator(lines: Sequence[str]) -> str:
-    """sacct's ``--delimiter``. With a header, a file of tabs or semicolons is read as any table is."""
-    for mark in "\t;":
-        if lines[0].count(mark) > lines[0].count("|") and is_job_row(lines[0].split(mark)):
-            return mark
+def _separator(lines: Sequence[str]) -> tuple[str, int | None]:
+    """sacct's ``--delimiter``, and the place of the first job's line if no header is above it.
+
+    With a header, a file of tabs or semicolons is read as any table is.
+    """
     text = "".join(lines)
-    return "|#" if text.count("|#") > text.count("|") / 2 else "|"
+    bar = "|#" if text.count("|#") > text.count("|") / 2 else "|"
+    for at, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
+        mark = max((bar, "\t", ";"), key=line.count)
+        if is_job_row(cells := line.split(mark)):
+            return mark, at
+        if sum(map(bool, cells)) > _MOST_TITLE_CELLS or len(roles_of(re.split(r"[,|;\t]", line))) > 1:
+            break
+    return bar, None
 
 
 def _usual_width(rows: Sequence[Sequence[str]]) -> int:

@@ -3,17 +3,21 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import cmp_to_key
 
 import numpy as np
+import pyarrow as pa
 
+from gpucast_data.io.dates import DateColumn
 from gpucast_data.readers.cluster.exports import SACCT_FIELDS
 from gpucast_data.readers.cluster.job_columns import Floats, duration_s, squeezed, state_of
+from gpucast_data.schema.errors import InputError
 
 STEP = r"^\d[\d_+]*\.\S+$"
 _JOB = re.compile(r"\d+(?:_\d+|_\[.*|\+\d+)?(?:\.\S+)?")
-_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d|1\d{9}|Unknown|None")
+# SLURM_TIME_FORMAT, or a spreadsheet, may spell a date in any way.
+_DATE = r"(?:[A-Z][a-z]{2},? )?(?:\d{1,4}[./-]\d\d?[./-]\d{1,4}|\d\d?[ -][A-Z][a-z]{2}|[A-Z][a-z]{2} +\d\d?)"
+_TIME = re.compile(_DATE + r"(?:,?[ -]\d{4})?,?[T _-]\d\d?:\d\d[\w :.+-]{0,20}|1\d{9}|Unknown|None")
 _STATE = re.compile(r"[A-Z_]{6,}\+?(?: by \d+)?")
 _TRES = re.compile(r"(?:[\w/:.-]+=[\w.]+,?)*")
 _NUMBER = re.compile(r"\d*K?")
@@ -21,7 +25,9 @@ _LIMIT = re.compile(r"[\d:-]*|UNLIMITED|Partition_Limit|INVALID")
 _WORD = re.compile(r"[A-Za-z_][\w.@-]*(?:,[\w.-]+)*")
 PATTERNS = {
     **dict.fromkeys(("jobid", "jobidraw"), _JOB),
-    **dict.fromkeys(("submit", "eligible", "start", "end"), re.compile(r"\d[\dT:/. +-]{7,}|Unknown|None")),
+    **dict.fromkeys(
+        ("submit", "eligible", "start", "end"), re.compile(r"\d[\dT:/. +-]{7,}|" + _TIME.pattern)
+    ),
     **dict.fromkeys(("alloctres", "reqtres"), _TRES),
     **dict.fromkeys(("nnodes", "elapsedraw", "priority", "cputimeraw", "ncpus", "alloccpus"), _NUMBER),
     **dict.fromkeys(("timelimit", "timelimitraw", "elapsed"), _LIMIT),
@@ -50,13 +56,6 @@ def _mostly(test: Callable[[str], object], cells: Sequence[str]) -> bool:
     return bool(cells) and sum(bool(test(cell)) for cell in cells) >= 0.9 * len(cells)
 
 
-def _seconds(cell: str) -> float:
-    """Of a number, a date or a duration."""
-    with suppress(ValueError):
-        return float(cell) if cell.isdecimal() else datetime.fromisoformat(f"{cell}Z").timestamp()
-    return duration_s(cell)
-
-
 class _ColumnGuess:
     """Steps tell much: they repeat their job's account and nodes, and have no user, partition or limit."""
 
@@ -72,10 +71,12 @@ class _ColumnGuess:
         self._jobs = [[row[at] for row in jobs] for at in range(len(whole))]
         self._steps = [{row[at] for row in steps} - {""} for at in range(len(whole))]
         self._has_steps = bool(steps)
+        self._dates_s: dict[int, Floats] = {}
 
     def fields(self) -> list[str]:
         self._name(self._holding(lambda cell: _STATE.fullmatch(cell) and state_of(cell)), "State")
-        times = sorted(self._holding(_TIME.fullmatch), key=cmp_to_key(self._earlier))
+        self._read_dates(times := self._holding(_TIME.fullmatch))
+        times = sorted(times, key=cmp_to_key(self._earlier))
         times = [at for at in times if self._steps[at] != {"Unknown"} or len(times) <= 3]
         self._name(times, *_TIME_FIELDS.get(len(times), ()))
         tres = [at for at in self._holding(_TRES.fullmatch) if any("cpu=" in cell for cell in self._jobs[at])]
@@ -97,7 +98,20 @@ class _ColumnGuess:
             self._names[at] = name
 
     def _seconds(self, at: int) -> Floats:
-        return np.array([_seconds(cell) for cell in self._jobs[at]])
+        """Of numbers, dates or durations."""
+        plain_s = np.array([float(cell) if cell.isdecimal() else duration_s(cell) for cell in self._jobs[at]])
+        return np.fmax(plain_s, self._dates_s.get(at, np.nan))
+
+    def _read_dates(self, columns: Sequence[int]) -> None:
+        """Only their order matters here, so a day that could be a month is left for the rows' reader."""
+        cells = [None if cell.isdecimal() else cell for at in columns for cell in self._jobs[at]]
+        for order in (None, "dmy") if cells else ():
+            dates = DateColumn("submit, start or end", skips_bad=True)
+            with suppress(InputError):
+                dates.add(pa.array(cells, pa.string()), np.ones(len(cells), np.int32))
+                seconds = dates.read(order).seconds.reshape(len(columns), -1)
+                self._dates_s = dict(zip(columns, seconds, strict=True))
+                return
 
     def _earlier(self, first: int, second: int) -> int:
         one, other = (
