@@ -58,9 +58,7 @@ def test_a_lone_request_sees_what_predict_says(option, predictor):
     answer = predictor.predict(
         {"op": "llm_inference", "gpu": option.gpu.name, "model": option.deployment.server.model, **lengths}
     )
-    # A replay always pays for a front end that other clients use too.
-    shared_ms = option.deployment.engine.contention_ms
-    assert served.ttft_ms == pytest.approx(answer["ttft_ms"]["value"] + shared_ms, rel=0.03)
+    assert served.ttft_ms == pytest.approx(answer["ttft_ms"]["value"], rel=0.03)
     assert served.tpot_ms == pytest.approx(answer["tpot_ms"]["value"], rel=0.01)
 
 

@@ -100,7 +100,7 @@ class _ColumnGuess:
     def _seconds(self, at: int) -> Floats:
         """Of numbers, dates or durations."""
         plain_s = np.array([float(cell) if cell.isdecimal() else duration_s(cell) for cell in self._jobs[at]])
-        return np.fmax(plain_s, self._dates_s.get(at, np.nan))
+        return np.asarray(np.fmax(plain_s, self._dates_s.get(at, np.nan)))
 
     def _read_dates(self, columns: Sequence[int]) -> None:
         """Only their order matters here, so a day that could be a month is left for the rows' reader."""
