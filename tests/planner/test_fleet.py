@@ -14,7 +14,9 @@ def gpus(answer, name=None):
 
 
 def test_a_fleet_holds_its_slo_and_one_replica_fewer_does_not(plan):
-    answer = plan("fleet")
+    # A rate must hold on other draws too, so that one replica fewer may pass on the first. A trace has none.
+    traffic = {"trace_text": trace(np.random.default_rng(0).exponential(0.1, 3000), 1000, 200)}
+    answer = plan("fleet", traffic=traffic)
     (pool,) = answer["pools"]
     assert (pool["gpu"], pool["gpus_per_replica"]) == ("l40s", 1)
     assert answer["usd_per_hour"] == pytest.approx(0.99 * pool["replicas"])
@@ -23,7 +25,7 @@ def test_a_fleet_holds_its_slo_and_one_replica_fewer_does_not(plan):
     assert (
         answer["replay"]["power_w"]["mean"] <= answer["replay"]["power_w"]["peak"] <= answer["provisioned_w"]
     )
-    fewer = plan("replay", pools=[{"gpu": "L40S", "replicas": pool["replicas"] - 1}])
+    fewer = plan("replay", traffic=traffic, pools=[{"gpu": "L40S", "replicas": pool["replicas"] - 1}])
     assert fewer["replay"]["slo_attainment_with_headroom"] < 0.95
 
 
