@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from gpucast_data.engines.profile import (
@@ -17,6 +18,8 @@ from gpucast_data.engines.profile import (
 )
 from gpucast_data.gpus import Gpu
 from gpucast_data.io.formatting import GIB, MIB
+from gpucast_data.llm.architecture import Architecture, LayerGroup
+from gpucast_data.llm.mixers import Recurrent
 from gpucast_data.llm.parallelism import Flaws, Parallelism
 from gpucast_data.llm.parts import share
 from gpucast_data.schema.errors import InputError
@@ -51,6 +54,10 @@ class Sglang(EngineProfile):
 
     def default_limits(self, gpu: Gpu) -> Limits:
         return Limits(_tier(gpu)[0], _REQUESTS)
+
+    def loaded(self, model: Architecture, gpu: Gpu) -> Architecture:
+        groups = tuple(map(_with_wide_states, model.groups))
+        return model if groups == model.groups else replace(model, groups=groups)
 
     def limits(self, setup: Setup) -> Limits:
         """Its limits on a step, and on speculating requests, are shared among the dp groups."""
@@ -126,6 +133,14 @@ class Sglang(EngineProfile):
                 "speculative-num-draft-tokens": drafted + 1,
             }
         return program, flags
+
+
+def _with_wide_states(group: LayerGroup) -> LayerGroup:
+    """It keeps recurrent states in 32 bits, unless the config names a format."""
+    mixer = group.layer.mixer
+    if not isinstance(mixer, Recurrent) or mixer.stated_state_bytes:
+        return group
+    return replace(group, layer=replace(group.layer, mixer=replace(mixer, stated_state_bytes=4)))
 
 
 def _tier(gpu: Gpu) -> tuple[int, tuple[int, int]]:

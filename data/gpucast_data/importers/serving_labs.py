@@ -29,6 +29,8 @@ _ENGINES = {"sglang": "sglang", "trtllm-serve": "trtllm", "vllm serve": "vllm"}
 _CHECKPOINT = re.compile(r"(?:serve|--model|--model-path) +(\S+)")
 # By a checkpoint's name. Qwen's FP8 has a scale for each block of weights.
 _DTYPES = {r"AWQ": "int4", r"^Qwen/.*FP8": "fp8_block", r"FP8": "fp8", r"MXFP4": "mxfp4"}
+# ShareGPT's lengths deviate by about as much as their mean.
+_SHAREGPT = {"length_cv": 1.0}
 _UNEQUAL = SetAside("Its lengths are ShareGPT's, which are very unequal, and only their means are given.")
 _SHORT = SetAside("It is so short that a cold start sets its TTFT and throughput.", but=("tpot_ms",))
 _UNEVEN = SetAside("Its requests queued though the replicas had room, so its router dealt them unevenly.")
@@ -63,7 +65,7 @@ def _gpustack(row: Columns) -> PublicRun | LeftOut:
         return LeftOut("gpustack", "Its command names another model than its page does.")
     backend = next(name for word, name in _ENGINES.items() if word in command)
     query = _server(checkpoint, row["gpu"], backend, command)
-    return PublicRun("gpustack", Run(query | _load(row), timings(row)), set_aside=_UNEQUAL)
+    return PublicRun("gpustack", Run(query | _load(row) | _SHAREGPT, timings(row)), set_aside=_UNEQUAL)
 
 
 def _server(checkpoint: str, gpu: str, backend: str, command: str) -> dict[str, object]:

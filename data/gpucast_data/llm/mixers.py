@@ -191,7 +191,12 @@ class Recurrent(Mixer):
     """A mixer with a short convolution and a state of fixed size, in place of a cache."""
 
     conv_kernel: int
-    state_element_bytes: int = 2
+    stated_state_bytes: int | None = None
+    """Of each number in the state, where the config or the engine names a format."""
+
+    @property
+    def state_element_bytes(self) -> int:
+        return self.stated_state_bytes or 2
 
     @abstractmethod
     def conv_channels(self, tp: int = 1) -> int: ...

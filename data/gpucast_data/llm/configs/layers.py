@@ -249,8 +249,8 @@ def _compressed_attention(config: Config, kind: LayerKind) -> CompressedAttentio
     return replace(mixer, vectors=mixer.heads + norms + ratio * mixer.compressor_width)
 
 
-def _state_element_bytes(config: Config) -> int:
-    return 4 if config.word("state_dtype") == "float32" else 2
+def _stated_state_bytes(config: Config) -> int | None:
+    return {"float32": 4, "bfloat16": 2, "float16": 2}.get(config.word("state_dtype"))
 
 
 def _linear_attention(config: Config) -> LinearAttention:
@@ -270,7 +270,7 @@ def _linear_attention(config: Config) -> LinearAttention:
         gate_rank=width if style == "kimi" else 0,
         narrow_output_gate=style == "kimi" and not config.flag("full_rank_gate"),
         conv_kernel=config.size("conv"),
-        state_element_bytes=_state_element_bytes(config),
+        stated_state_bytes=_stated_state_bytes(config),
     )
     if style == "lightning":
         return replace(mixer, vectors=heads * width)
@@ -297,7 +297,7 @@ def _mamba(config: Config) -> Mamba:
         groups=groups,
         step_rank=rank,
         conv_kernel=config.size("conv"),
-        state_element_bytes=_state_element_bytes(config),
+        stated_state_bytes=_stated_state_bytes(config),
     )
     small += config.flag("mamba_bias") * mixer.matrices()[0].n
     small += config.flag("mamba_out_bias", config.flag("mamba_bias")) * hidden

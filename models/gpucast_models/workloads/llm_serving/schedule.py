@@ -138,7 +138,9 @@ def timing(load: Load, shapes: Shapes, step_ms: Floats, engine: Engine) -> Timin
     opening = np.where(in_waves, 1, rounds ** -(1 / engine.opening_queue))
     start_ms = (engine.cold_ms * company + engine.admission_ms * others / 2) / rounds
     collisions = company * (engine.collisions + load.equal_lengths * engine.lockstep_collisions)
-    ahead = np.minimum(others / 2 * opening + collisions * (1 - opening), others)
+    # A first token comes when its step ends, so in a rush it also waits for the prompts behind it there.
+    in_rush = (others + np.maximum(queued_tokens / new - 1, 0)) / 2
+    ahead = np.minimum(in_rush * opening + collisions * (1 - opening), others)
     interruptions = np.where(load.static + load.decodes_only, 0, (others - ahead) * new / mixed_tokens)
     mixed_share = np.minimum(interruptions / np.maximum(load.decode_steps, _TINY), 1)
 

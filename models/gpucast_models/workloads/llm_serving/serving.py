@@ -24,7 +24,7 @@ from gpucast_models.workloads.llm_serving.step_time import Steps
 
 # Between these shares of the requests that the cache holds whole, the answer passes to the simulator's.
 _NEARLY_FULL = (0.85, 1.05)
-_BLENDED = ("ttft_ms", "tpot_ms", "output_tokens_per_s", "power_w")
+_BLENDED = ("ttft_ms", "tpot_ms", "token_ms", "output_tokens_per_s", "power_w")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class ServedLoad(LoadFigures):
 
     @property
     def runtime_ms(self) -> float:
-        return self.ttft_ms + (self.usual.output_tokens - 1) * self.tpot_ms
+        return self.ttft_ms + (self.usual.output_tokens - 1) * self.token_ms
 
     @property
     def running(self) -> int:
@@ -71,6 +71,7 @@ def serve(deployment: Deployment, query: LlmInference) -> ServedLoad:
     figures = LoadFigures(
         ttft_ms=float(timed.ttft_ms),
         tpot_ms=float(timed.tpot_ms),
+        token_ms=float(timed.tpot_ms),
         output_tokens_per_s=float(timed.output_tokens_per_s),
         power_w=float(idle_w + busy_share * (mean_power_w(timed.steps, *screen.cost) - idle_w)),
         cached_share=query.prefix_cache_hit_rate,
@@ -80,7 +81,7 @@ def serve(deployment: Deployment, query: LlmInference) -> ServedLoad:
         simulated = SimulatedLoad(deployment, query, timed)
         figures = simulated.run()
         if query.rate_rps or query.prefill:
-            decoding = figures.output_tokens_per_s * figures.tpot_ms / 1000 / query.samples
+            decoding = figures.output_tokens_per_s * figures.token_ms / 1000 / query.samples
             screen = Screen.of(deployment, query, max(decoding, 1))
     elif weight := _fullness(engine, query, timed):
         try:

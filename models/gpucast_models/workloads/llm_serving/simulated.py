@@ -46,6 +46,9 @@ class LoadFigures:
 
     ttft_ms: float
     tpot_ms: float
+    """Each request counts once, as in benchmarks."""
+    token_ms: float
+    """Each token counts once, so that this times the mean output is the mean time of decoding."""
     output_tokens_per_s: float
     power_w: float
     cached_share: float
@@ -145,7 +148,7 @@ class SimulatedLoad:
         if figures.refused_share:
             outputs = float(np.average(outcome.requests.output_tokens * is_served, weights=weights))
         # Little's law, with the stated lengths in the place of those that were drawn.
-        life_ms = figures.ttft_ms + (outputs - 1) * figures.tpot_ms
+        life_ms = figures.ttft_ms + (outputs - 1) * figures.token_ms
         busy_share = weights @ latency_s / (clients * duration_s)
         rate = 1000 * active * busy_share * query.samples * outputs / life_ms
         further_ms = life_ms * (query.concurrency / active - 1) * (1 - 0.5 / asked_rounds) / busy_share
@@ -231,10 +234,14 @@ class SimulatedLoad:
             gpus += pool.replicas * deployment.gpus
             watts += pool.replicas * deployment.gpus * deployment.gpu.idle_w
             watts += np.ptp(outcome.totals_at(window_s, phase)[1]) / max(np.ptp(window_s), 1e-9)
-        tpot = float(np.average(tpot_ms, weights=kept * later) if decodes else self._screen.tpot_ms)
+        by_request, by_token = (
+            float(np.average(tpot_ms, weights=kept * counts) if decodes else self._screen.tpot_ms)
+            for counts in (later > 0, later)
+        )
         return LoadFigures(
             ttft_ms=float(np.average(ttft_ms, weights=kept)),
-            tpot_ms=tpot,
+            tpot_ms=by_request,
+            token_ms=by_token,
             output_tokens_per_s=math.nan,
             power_w=float(watts / gpus),
             cached_share=float(weights @ outcome.hit_tokens / (weights @ requests.input_tokens)),

@@ -51,7 +51,7 @@ class Engine(NamedTuple):
     waited_steps: Value = 1.5
     contention_ms: Value = 10.0
     collisions: Value = 0.2
-    lockstep_collisions: Value = 0.5
+    lockstep_collisions: Value = 1.5
     opening_queue: Value = 1.0
     # What a benchmark's first requests wait for: kernels that compile, and the front end taking each in turn.
     cold_ms: Value = 20.0

@@ -126,7 +126,7 @@ def _intervals(
     return {
         "ttft_ms": reaching(lambda one: one.ttft_ms, learned["ttft_ms"]),
         "tpot_ms": reaching(lambda one: one.tpot_ms, learned["tpot_ms"]),
-        "runtime_ms": reaching(lambda one: one.ttft_ms + later * one.tpot_ms, learned["tpot_ms"]),
+        "runtime_ms": reaching(lambda one: one.ttft_ms + later * one.token_ms, learned["tpot_ms"]),
         "output_tokens_per_s": reaching(lambda one: one.output_tokens_per_s, Interval(0, 0)),
         "power_w": reaching(lambda one: one.power_w, learned["power_w"]),
     }
@@ -158,7 +158,7 @@ def _speed_of_light(served: ServedLoad) -> _Fastest:
     least = timed.with_step_times(served.screen.steps.least_ms)
     return _Fastest(
         float(least.ttft_ms * min(served.ttft_ms / timed.ttft_ms, 1)),
-        float(least.tpot_ms * min(served.tpot_ms / timed.tpot_ms, 1)),
+        float(least.tpot_ms * min(served.tpot_ms, served.token_ms, timed.tpot_ms) / timed.tpot_ms),
         float(least.output_tokens_per_s * max(served.output_tokens_per_s / timed.output_tokens_per_s, 1)),
     )
 
