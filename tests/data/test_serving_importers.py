@@ -28,7 +28,7 @@ def test_a_command_gives_the_server(tmp_path):
 
     read, without = serving_rows(paths)
 
-    assert fields(read, "backend dtype tp dp concurrency") == ["sglang", "fp8_block", 2, 4, 500]
+    assert fields(read, "backend dtype tp dp concurrency length_cv") == ["sglang", "fp8_block", 2, 4, 500, 1]
     assert isinstance(without, LeftOut)
 
 

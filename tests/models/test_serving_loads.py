@@ -201,3 +201,25 @@ def test_a_load_that_would_take_minutes_to_replay_is_refused():
     with pytest.raises(InputError) as refusal:
         ask(rate_rps=1000, turns=100, turn_gap_s=3600, input_tokens=10, output_tokens=10)
     assert refusal.value.code == "too_large"
+
+
+def test_short_outputs_raise_the_mean_tpot_of_a_burst_but_not_its_runtime():
+    burst = served(concurrency=500, requests_per_client=1, length_cv=1, backend="sglang")
+
+    assert burst.tpot_ms > 1.2 * (burst.runtime_ms - burst.ttft_ms) / (QUERY["output_tokens"] - 1)
+
+
+def test_a_rush_that_fits_one_step_waits_for_all_of_it():
+    rush = served(concurrency=8, requests_per_client=1, equal_lengths=True).screen.timed
+
+    assert rush.before_first[3] == pytest.approx(7 / 8)
+
+
+def test_sglang_keeps_recurrent_states_in_32_bits_unless_the_config_names_a_format():
+    def state_bytes(backend, **stated):
+        sizes = {"hidden_size": 2048, "num_hidden_layers": 8, "vocab_size": 1024, "num_attention_heads": 16}
+        model = {"model_type": "qwen3_next", "num_experts": 16, "num_experts_per_tok": 2, **sizes, **stated}
+        return served(model=model, backend=backend).deployment.memory.request_bytes(1)
+
+    assert state_bytes("sglang") == state_bytes("vllm", mamba_ssm_dtype="float32") > 1.9 * state_bytes("vllm")
+    assert state_bytes("sglang", mamba_ssm_dtype="bfloat16") == state_bytes("vllm")
