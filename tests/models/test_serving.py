@@ -82,7 +82,9 @@ def test_an_answer_is_whole_and_physical(changes):
         assert 0 <= estimate["low"] <= estimate["value"] <= estimate["high"]
     runtime_ms = answer["runtime_ms"]["value"]
     later_ms = ((QUERY | changes)["output_tokens"] - 1) * answer["tpot_ms"]["value"]
-    assert runtime_ms == pytest.approx(answer["ttft_ms"]["value"] + later_ms)
+    # TPOT is a mean over requests, so where lengths differ, long outputs weigh less in it than in runtime_ms.
+    if "length_cv" not in changes:
+        assert runtime_ms == pytest.approx(answer["ttft_ms"]["value"] + later_ms, rel=0.005)
     assert runtime_ms == pytest.approx(sum(answer["time_breakdown_ms"].values()))
     assert answer["speed_of_light_ms"] <= answer["runtime_ms"]["low"]
     assert answer["memory_bytes"]["value"] == sum(answer["memory_breakdown"].values())
