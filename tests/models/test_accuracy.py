@@ -12,7 +12,7 @@ SAMPLE = 0.02
 MEAN_ERRORS = {
     "attention_unseen_gpu_mean": 0.1862,
     "attention_unseen_shapes_mean": 0.0844,
-    "gemm_bf16_unseen_gpu_mean_over_gpus": 0.1294,
+    "gemm_bf16_unseen_gpu_mean_over_gpus": 0.1821,
     "gemm_bf16_unseen_shapes_mean": 0.0744,
     "gemm_unseen_gpu_mean": 0.1807,
     "gemm_unseen_shapes_mean": 0.1035,

@@ -120,6 +120,8 @@ def shapes_of(load: Load) -> Shapes:
     decoding = np.where(load.static + load.decodes_only, running, admitted)
     others = np.where(load.static, 0, decoding - 1)
     own = np.minimum(new, load.chunk_tokens) * load.stages
+    # Ranks step together, so a request's own step also carries the prompts that reached the others.
+    own = np.minimum(own + piece * arrivals * (1 - 1 / load.ranks), np.maximum(budget, own))
     return Shapes(
         prefill_tokens=np.array([0 * mixed, mixed, own + 0 * mixed, np.minimum(running * new, budget)]),
         decode_batch=np.array([decoding, decoding, others, others]),
