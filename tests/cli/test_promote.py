@@ -207,7 +207,8 @@ def test_a_benchmark_judges_and_scores_with_the_options_that_calibrate_takes(cli
     def results(name, loads):
         lines = []
         for load in loads:
-            answer, sent = gpucast.predict(load | {"tp": 2, "equal_lengths": True}), 10 * load["concurrency"]
+            answer = gpucast.predict(load | {"tp": 2, "equal_lengths": True, "requests_per_client": 10})
+            sent = 10 * load["concurrency"]
             result = {"model_id": "served-name", "completed": sent, "max_concurrency": load["concurrency"]}
             result |= {f"total_{side}": sent * load[side] for side in ("input_tokens", "output_tokens")}
             lines.append(

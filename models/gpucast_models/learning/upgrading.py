@@ -11,6 +11,7 @@ from gpucast_data.schema.notices import Notice
 from gpucast_models.bundle.power import PART as POWER
 from gpucast_models.bundle.storage import KERNEL_METHODS, SHIPPED, Bundle, fingerprints, load_bundle
 from gpucast_models.kernels.corrections.stored import PART as CALIBRATION
+from gpucast_models.kernels.other_labs import PART as LABS
 from gpucast_models.learning.parts import PARTS
 
 # The fingerprints of what 0.1.0 shipped, as its bundles do not say what they copied.
@@ -28,7 +29,7 @@ def up_to_date(bundle: Bundle) -> Bundle:
     copies = _copies(bundle, own)
     stale = {name for name in copies if name in todays and own.get(name) != todays[name]} | outdated
     if had_power_forests := "power.npz" in bundle.digests:
-        stale.add(POWER.name)
+        stale |= {POWER.name, LABS.name}
     if not stale:
         return replace(bundle, methods=KERNEL_METHODS)
 
