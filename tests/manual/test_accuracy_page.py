@@ -9,7 +9,7 @@ from tests.manual.pages import text_of
 
 ERRORS = {"mean": "mean", "median": "median", "coverage": "coverage"}
 KERNEL_ERRORS = ERRORS | {"90th percentile": "p90", "rows": "rows"}
-BASELINES = {"roofline": "roofline_mean", "random forest": "forest_mean"}
+BASELINES = {"random forest": "forest_mean"}
 POWER = {
     "unseen_gpu": ("unseen GPU", ["gemm", "attention", "mla", "moe", "whole job"]),
     "unseen_gpu_low_answers": ("answers under 70%", ["gemm", "attention"]),
