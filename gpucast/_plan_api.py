@@ -71,7 +71,7 @@ def plan(kind: str, plan: _Plan, *, model: Model | None = None, export: _Folder 
     import pandas as pd
 
     from gpucast_data.io.documents import read_document
-    from gpucast_data.io.folders import check_folder, write_folder
+    from gpucast_data.io.folders import new_folder
     from gpucast_planner.export.tables import tables_of
     from gpucast_planner.plans.kinds import answer_plan
 
@@ -80,11 +80,6 @@ def plan(kind: str, plan: _Plan, *, model: Model | None = None, export: _Folder 
         if isinstance(plan, str | os.PathLike)
         else (plan, Path())
     )
-    if export:
-        check_folder(Path(export), "export")
-    files: dict[str, str] = {}
-    keep = files.update if export else None
-    answer = answer_plan(kind, document, (model or _shipped())._predictor, folder, export=keep)
-    if export:
-        write_folder(Path(export), files, "export")
+    with new_folder(Path(export) if export else None, "export") as keep:
+        answer = answer_plan(kind, document, (model or _shipped())._predictor, folder, export=keep)
     return displayed_tables({name: pd.DataFrame(rows) for name, rows in tables_of(answer).items()})

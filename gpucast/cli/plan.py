@@ -16,7 +16,6 @@ from gpucast.cli.output import (
 )
 from gpucast.cli.plan_tables import print_plan
 from gpucast_data.io.flattening import csv_text
-from gpucast_data.io.folders import check_folder, write_folder
 from gpucast_data.io.outputs import check_output, write_output
 from gpucast_planner.export.tables import tables_of
 from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
@@ -52,6 +51,7 @@ def _add(kind: str) -> None:
         ray: _Ray = None,
     ) -> None:
         from gpucast_data.io.documents import read_document
+        from gpucast_data.io.folders import new_folder
 
         with errors_as_json(as_json):
             document, predictor = read_document(file, "plan"), local_predictor(model)
@@ -59,16 +59,10 @@ def _add(kind: str) -> None:
             for option, path, other in (("csv", csv, report), ("report", report, csv)):
                 if path:
                     check_output(path, option, [*inputs, other])
-            if export:
-                check_folder(export, "export")
-            files: dict[str, str] = {}
-            keep = files.update if export else None
-            with progress_if_long() as progress:
+            with new_folder(export, "export") as keep, progress_if_long() as progress:
                 answer = answer_plan(
                     kind, document, predictor, file.parent, progress=progress, ray_address=ray, export=keep
                 )
-            if export:
-                write_folder(export, files, "export")
         (print_json if as_json else print_plan)(answer)
         if export and not as_json:
             print(f"To deploy it, read {export / 'README.txt'}.")

@@ -6,13 +6,18 @@ from gpucast_data.schema.json_schema import Schema
 
 
 def operation(
-    operation_id: str, summary: str, answer: Schema, body: Schema | None = None, status: int = 200
+    operation_id: str,
+    summary: str,
+    answer: Schema,
+    body: Schema | None = None,
+    status: int = 200,
+    media_type: str = "application/json",
 ) -> Schema:
     """A GET, or with a ``body`` a POST. The document adds the errors and the token that it needs."""
     described = {
         "operationId": operation_id,
         "summary": summary,
-        "responses": {str(status): content(summary, answer)},
+        "responses": {str(status): content(summary, answer, media_type)},
     }
     if body is None:
         return {"get": described}

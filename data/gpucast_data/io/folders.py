@@ -2,20 +2,25 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpucast_data.io.outputs import write_output
 from gpucast_data.schema.errors import InputError
 
 
-def check_folder(folder: Path, field: str) -> None:
-    """People edit what is exported, and old files beside new ones would be deployed with them."""
+@contextmanager
+def new_folder(folder: Path | None, field: str) -> Iterator[Callable[[Mapping[str, str]], None] | None]:
+    """Gives what takes its files, which are written if the block ends well. None if there is no folder."""
+    if folder is None:
+        yield None
+        return
+    # People edit what is exported, and old files beside new ones would be deployed with them.
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(field, f"{folder} is in use. Give {field} a new or empty folder.")
-
-
-def write_folder(folder: Path, files: Mapping[str, str], field: str) -> None:
+    files: dict[str, str] = {}
+    yield files.update
     for name, text in files.items():
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

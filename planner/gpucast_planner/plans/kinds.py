@@ -124,6 +124,7 @@ KINDS = {
     ),
     "sweep": PlanKind(_sweep, SweepPlan, "Plan a fleet for each combination of some values."),
 }
+_OF_FLEETS = ("fleet", "replay", "sweep")
 EXPORTING = ("fleet", "replay", "split")
 
 
@@ -153,10 +154,10 @@ def answer_plan(
             raise InputError("gpu_info", f"Measured throughputs (gpu_info) make a fleet plan, not {kind}.")
         return _headed(plan_from_throughputs(document), Document())
     plan = Plan(document, predictor, folder, progress, ray_address, export)
-    if plan.given.traced is not None and kind not in ("fleet", "replay", "sweep"):
+    if plan.given.traced is not None and kind not in _OF_FLEETS:
         raise InputError("traced", "Only fleet, replay and sweep plans take a traced model.", "unsupported")
     _check_serving_applies(kind, plan)
-    for name in ("spares", "budget_usd_per_month") if kind not in ("fleet", "replay", "sweep") else ():
+    for name in ("spares", "budget_usd_per_month") if kind not in _OF_FLEETS else ():
         if getattr(plan.given, name):
             plan.warn("unused_field", f"{name} was not used: only fleet, replay and sweep take it.")
             plan.given = replace(plan.given, **{name: getattr(Document(), name)})

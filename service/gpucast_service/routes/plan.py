@@ -10,7 +10,7 @@ from gpucast_planner.plans.kinds import EXPORTING, KINDS, answer_plan
 from gpucast_service.context import ServiceContext
 from gpucast_service.json_io import body_bytes, encoded_response
 from gpucast_service.progress import ProgressFile, reported
-from gpucast_service.schemas import content, named, operation
+from gpucast_service.schemas import named, operation
 
 _ZIP = "application/zip"
 _EXAMPLE = {
@@ -71,9 +71,10 @@ def paths() -> dict[str, Schema]:
         found[f"/v1/plan/{kind}"]["post"]["requestBody"]["content"]["application/json"]["example"] = _EXAMPLE
     for kind in EXPORTING:
         summary = f"The files that deploy a {kind} plan"
-        found[f"/v1/plan/{kind}/export"] = path = operation(f"export_{kind}", summary, {}, named("Plan"))
-        path["post"]["responses"]["200"] = content(summary, {"type": "string", "format": "binary"}, _ZIP)
-    summary = "A fleet plan as one page"
-    found["/v1/plan/fleet/report"] = path = operation("report_fleet", summary, {}, named("Plan"))
-    path["post"]["responses"]["200"] = content(summary, {"type": "string"}, "text/html")
+        found[f"/v1/plan/{kind}/export"] = operation(
+            f"export_{kind}", summary, {"type": "string", "format": "binary"}, named("Plan"), media_type=_ZIP
+        )
+    found["/v1/plan/fleet/report"] = operation(
+        "report_fleet", "A fleet plan as one page", {"type": "string"}, named("Plan"), media_type="text/html"
+    )
     return found
